@@ -1,0 +1,27 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: setup demo test lint
+
+setup: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[text,cluster,dev]'
+	touch $@
+
+demo: setup
+	mkdir -p demo
+	$(BIN)/zoo convert resnet18 demo/resnet18.safetensors --force
+	$(BIN)/zoo convert resnet18 demo/resnet18.onnx --force
+	$(BIN)/zoo validate resnet18
+	$(BIN)/zoo validate resnet18 --candidate demo/resnet18.onnx
+
+test: setup
+	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 2
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

@@ -1,0 +1,121 @@
+"""Tensors as NumPy arrays, whole or a block at a time."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import ml_dtypes
+import numpy as np
+
+from zoo.checkpoints.dtypes import DTYPES
+from zoo.checkpoints.tensor import CHUNK_BYTES, Tensor
+from zoo.errors import BadInput
+
+
+def numpy_dtype(name: str) -> np.dtype:
+    name = DTYPES[name].codes or name
+    return np.dtype(getattr(ml_dtypes, name, name))
+
+
+def to_array(tensor: Tensor) -> np.ndarray:
+    raw, filled = np.empty(tensor.nbytes, np.uint8), 0
+    for chunk in tensor.stream():
+        raw[filled : filled + len(chunk)] = np.frombuffer(chunk, np.uint8)
+        filled += len(chunk)
+    if filled != tensor.nbytes:
+        raise BadInput(f"a tensor of shape {tensor.shape} has {filled} bytes in place of {tensor.nbytes}")
+    return raw.view(numpy_dtype(tensor.dtype)).reshape(tensor.shape)
+
+
+def from_array(array: np.ndarray) -> Tensor:
+    if array.dtype.name not in DTYPES:
+        raise BadInput(f"arrays of type {array.dtype} are not supported")
+    return computed(array.dtype.name, array.shape, lambda: array)
+
+
+def computed(dtype: str, shape: tuple[int, ...], compute: Callable[[], np.ndarray]) -> Tensor:
+    """A tensor that is worked out whole, each time that it is read."""
+
+    def stream() -> Iterator[bytes]:
+        raw = np.ascontiguousarray(compute(), numpy_dtype(dtype)).reshape(-1).view(np.uint8)
+        for start in range(0, raw.size, CHUNK_BYTES):
+            yield raw[start : start + CHUNK_BYTES].tobytes()
+
+    return Tensor(dtype, shape, stream)
+
+
+def blocks(tensor: Tensor) -> Iterator[tuple[int, np.ndarray]]:
+    """Flat runs of values, each with the index of its first element. All tensors are cut at the same indices."""
+    dtype, start, pending = numpy_dtype(tensor.dtype), 0, b""
+    block_bytes = CHUNK_BYTES // 4 * dtype.itemsize
+    for chunk in tensor.stream():
+        pending += chunk
+        whole = len(pending) - len(pending) % block_bytes
+        for at in range(0, whole, block_bytes):
+            yield start, np.frombuffer(pending, dtype, CHUNK_BYTES // 4, at)
+            start += CHUNK_BYTES // 4
+        pending = pending[whole:]
+    if pending:
+        yield start, np.frombuffer(pending, dtype)
+
+
+def mapped(tensor: Tensor, dtype: str, change: Callable[[int, np.ndarray], np.ndarray]) -> Tensor:
+    """A tensor whose blocks are `change(start, block)`, in flat memory."""
+
+    def stream() -> Iterator[bytes]:
+        for start, block in blocks(tensor):
+            with np.errstate(all="ignore"):
+                changed = change(start, block).astype(numpy_dtype(dtype), copy=False)
+            yield changed.tobytes()
+
+    return Tensor(dtype, tensor.shape, stream)
+
+
+def channels(shape: tuple[int, ...], axis: int, start: int, count: int) -> np.ndarray:
+    """The index along `axis` of each element of a block."""
+    return np.arange(start, start + count) // math.prod(shape[axis + 1 :]) % shape[axis]
+
+
+def dequantized(tensor: Tensor) -> Tensor:
+    scaling = tensor.quantization
+    if scaling is None:
+        return tensor
+
+    def stream() -> Iterator[bytes]:
+        scales, zero_points = scaling.scale.numpy().reshape(-1), scaling.zero_point.numpy().reshape(-1)
+
+        def to_values(start: int, codes: np.ndarray) -> np.ndarray:
+            if scaling.axis is None:
+                # torch rounds a tensor's single scale to float32 first, and the scales of channels only afterwards.
+                return (codes.astype(np.float64) - zero_points[0]).astype(np.float32) * np.float32(scales[0])
+            channel = channels(tensor.shape, scaling.axis, start, codes.size)
+            return (codes.astype(np.float64) - zero_points[channel]) * scales[channel]
+
+        return mapped(tensor, "float32", to_values).stream()
+
+    return Tensor("float32", tensor.shape, stream)
+
+
+def densified(shape: tuple[int, ...], values: Tensor, locate: Callable[[], tuple[np.ndarray, ...]]) -> Tensor:
+    """The dense form of a sparse tensor. `locate` gives one index array for each sparse axis."""
+
+    def compute() -> np.ndarray:
+        dense = np.zeros(shape, numpy_dtype(values.dtype))
+        if values.size == 0:
+            return dense
+        try:
+            where = locate()
+            if any(index.size and index.min() < 0 for index in where):
+                raise IndexError
+            np.add.at(dense, where, values.numpy().reshape(len(where[0]), *shape[len(where) :]))
+        except (IndexError, ValueError, TypeError):
+            raise BadInput("the indices of a sparse tensor do not fit its shape: the file is damaged") from None
+        return dense
+
+    return computed(values.dtype, shape, compute)
+
+
+def csr_indices(row_starts: Tensor, columns: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    starts = row_starts.numpy()
+    if starts[0] != 0 or starts[-1] != columns.size or (starts[1:] < starts[:-1]).any():
+        raise ValueError("row starts must rise from 0 to the number of values")
+    return np.repeat(np.arange(starts.size - 1), np.diff(starts)), columns.numpy()

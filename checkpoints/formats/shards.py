@@ -1,0 +1,62 @@
+"""A sharded set: a JSON index whose `weight_map` says which file holds each entry."""
+
+import json
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from zoo.checkpoints import limits, notes
+from zoo.checkpoints.checkpoint import Checkpoint, listing
+from zoo.checkpoints.formats.safetensors import unique_keys
+from zoo.checkpoints.paths import beside
+from zoo.checkpoints.reading import open_file
+from zoo.checkpoints.regions import FileRegion
+from zoo.checkpoints.tensor import Tensor
+from zoo.errors import BadInput
+
+
+def read(region: FileRegion, key: str | None) -> Checkpoint:
+    index = read_index(region)
+    entries: dict[str, Any] = {}
+    with ExitStack() as opened:
+        shards = {
+            name: opened.enter_context(open_file(beside(Path(region.file.name), name, "shard"), as_shard=True))
+            for name in dict.fromkeys(index["weight_map"].values())
+        }
+        for name, shard_name in index["weight_map"].items():
+            if name not in shards[shard_name].entries:
+                raise BadInput(f"the index puts {name!r} in {shard_name}, which does not hold it")
+            entries[name] = shards[shard_name].entries[name]
+        checkpoint = _joined(entries, list(shards.values()), index.get("metadata") or {})
+        opened.pop_all()
+    return checkpoint
+
+
+def read_index(region: FileRegion) -> dict[str, Any]:
+    limits.check_header(region.size, "index")
+    index = json.loads(region.read(0, region.size), object_pairs_hook=unique_keys)
+    if not isinstance(index.get("weight_map"), dict):
+        if "nodes" in index and "heads" in index:
+            raise BadInput("it is an MXNet graph with no weights. They are in the .params file beside it.")
+        shown = json.dumps(index)[:160]
+        raise BadInput(f"it is JSON but no shard index; perhaps a config, or a server's error message: {shown}")
+    return dict(index)
+
+
+def _joined(entries: dict[str, Any], shards: list[Checkpoint], index_metadata: dict[str, Any]) -> Checkpoint:
+    note = notes.loads(index_metadata["zoo"]) if "zoo" in index_metadata else {}
+    tensors = {name: entry for name, entry in entries.items() if isinstance(entry, Tensor)}
+    notes.retie(tensors, note.get("ties", []), restore_dropped="order" in note)
+    entries |= tensors
+    in_order = {name: entries[name] for name in note.get("order", []) if name in entries} | entries
+    checkpoint = Checkpoint(in_order, provenance=note.get("provenance"))
+    for shard in shards:
+        checkpoint.files += shard.files
+        checkpoint.warnings += shard.warnings
+        checkpoint.checksummed |= shard.checksummed
+        checkpoint.metadata |= shard.metadata
+        if shard.module_metadata:
+            checkpoint.module_metadata = (checkpoint.module_metadata or {}) | shard.module_metadata
+    if unlisted := [name for shard in shards for name in shard.entries if name not in entries]:
+        checkpoint.warnings.append(f"left out tensors that the index does not list: {listing(unlisted)}")
+    return checkpoint

@@ -1,0 +1,56 @@
+"""torch's first format: a tar archive of `storages`, `tensors` and `pickle`."""
+
+import tarfile
+from itertools import islice
+from typing import Any
+
+from zoo.checkpoints import limits
+from zoo.checkpoints.checkpoint import Checkpoint, listing
+from zoo.checkpoints.dtypes import DTYPES
+from zoo.checkpoints.pickles.machine import Unpickler
+from zoo.checkpoints.pickles.tensors import Storage, TensorReader, storage_dtype
+from zoo.checkpoints.pickles.weights import find_weights
+from zoo.checkpoints.regions import Cursor, FileRegion
+from zoo.checkpoints.tensor import Tensor
+from zoo.errors import BadInput
+
+
+def read(region: FileRegion, key: str | None) -> Checkpoint:
+    with tarfile.open(fileobj=region.file, mode="r:") as archive:
+        members = {info.name: region.part(info.offset_data, info.size) for info in islice(archive, 16)}
+    if not members.keys() >= {"storages", "tensors", "pickle"}:
+        held = listing(list(members))
+        raise BadInput(f"it is a tar archive of {held}: an incomplete torch file, or an archive to unpack first")
+    tensors: dict[int, Tensor] = {}
+    reader = TensorReader(lambda reference: tensors[int(reference)])
+    storages = _storages(members["storages"])
+    pickles = Unpickler(members["tensors"])
+    for _ in range(_count(pickles)):
+        tensor_key, storage_key, _tensor_class = pickles.load()
+        cursor = Cursor(members["tensors"], pickles.position)
+        rank = cursor.number("i4x")
+        shape, strides, offset = cursor.unpack(f"{rank}q"), cursor.unpack(f"{rank}q"), cursor.number("q")
+        storage = storages[int(storage_key)]
+        # There were no scalars then: no dimensions meant an empty tensor.
+        empty = rank == 0 and storage.region.size == 0
+        tensors[int(tensor_key)] = reader.view(storage, offset, (0,) if empty else shape, (1,) if empty else strides)
+        pickles.position = cursor.position
+    return find_weights(Unpickler(members["pickle"]).load(), reader, key)
+
+
+def _storages(region: FileRegion) -> dict[int, Storage]:
+    pickles, storages = Unpickler(region), {}
+    for _ in range(_count(pickles)):
+        key, _device, storage_class = pickles.load()
+        cursor, dtype = Cursor(region, pickles.position), storage_dtype(storage_class)
+        storages[int(key)] = Storage(int(key), cursor.take(cursor.number("q") * DTYPES[dtype].size), dtype)
+        pickles.position = cursor.position
+    for key, root, offset, _length in pickles.load():
+        storages[int(key)] = storages[int(root)]._replace(offset=offset)
+    return storages
+
+
+def _count(pickles: Unpickler) -> Any:
+    count = pickles.load()
+    limits.check_count(count)
+    return count

@@ -1,0 +1,1 @@
+"""Finding the weights in a pickle without running it."""

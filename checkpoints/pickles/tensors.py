@@ -1,0 +1,167 @@
+"""Recognises the inert calls that stand for tensors, and turns them into lazy tensors."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from zoo.checkpoints.digest import fingerprint
+from zoo.checkpoints.dtypes import DTYPES, FROM_TORCH_STORAGE
+from zoo.checkpoints.pickles import numpy_objects
+from zoo.checkpoints.pickles.machine import Call, Global, Persistent
+from zoo.checkpoints.regions import Region, stored_tensor
+from zoo.checkpoints.tensor import Quantization, Tensor
+from zoo.errors import BadInput
+
+_VARIABLES = ("torch.nn.parameter.Parameter", "torch.autograd.variable.Variable")
+_UNREADABLE = {
+    "_rebuild_meta_tensor_no_storage": "is on the meta device, so the file holds no values for it",
+    "_rebuild_wrapper_subclass": "is a tensor subclass, such as a DTensor, that only its own library can unpack",
+    "_rebuild_nested_tensor": "is a nested tensor, which has no single shape",
+}
+
+
+class Storage(NamedTuple):
+    key: Any
+    region: Region
+    dtype: str
+    offset: int = 0  # in elements
+
+
+def storage_dtype(storage_class: Global) -> str:
+    name = storage_class.path.rpartition(".")[2]
+    if name == "UntypedStorage":
+        return "uint8"
+    if name not in FROM_TORCH_STORAGE:
+        raise BadInput(f"it uses the unsupported storage type {name}")
+    return FROM_TORCH_STORAGE[name]
+
+
+class TensorReader:
+    """`resolve` finds what a persistent reference, or a storage pickled by value, stands for."""
+
+    def __init__(self, resolve: Callable[[Any], Storage | Tensor], big_endian: bool = False) -> None:
+        self._resolve, self._big_endian = resolve, big_endian
+        self._views: dict[tuple[Any, ...], Tensor] = {}
+        self._seen: dict[Call, Tensor | None] = {}
+        self.densified = 0
+
+    @staticmethod
+    def is_tensor(value: Any) -> bool:
+        if isinstance(value, Persistent):
+            return not isinstance(value.reference, tuple)  # the tar format numbers its tensors
+        if not isinstance(value, Call):
+            return False
+        if numpy_objects.is_array(value):
+            dtype = value.arguments[1] if value.path.endswith("._frombuffer") else value.state[-3]
+            return not str(dtype.arguments[0]).startswith(tuple("OUSMm"))
+        return (
+            (value.path.startswith("torch.") and "._rebuild_" in value.path)
+            or value.path in _VARIABLES
+            or numpy_objects.is_wrapper(value)
+        )
+
+    def read(self, value: Call | Persistent) -> Tensor:
+        if isinstance(value, Persistent):
+            tensor: Any = self._resolve(value.reference)
+        else:
+            if value not in self._seen:
+                self._seen[value] = self._read_call(value)
+            tensor = self._seen[value]
+        if not isinstance(tensor, Tensor):
+            raise BadInput("is not an array of numbers")
+        return tensor
+
+    def view(self, storage: Storage, offset: int, shape: Any, strides: Any, dtype: str | None = None) -> Tensor:
+        """Equal views of one storage are one tensor, and so tied. Views that merely overlap are not."""
+        dtype = dtype or storage.dtype
+        dtype = DTYPES[dtype].codes or dtype
+        shape, strides, offset = tuple(shape), tuple(strides), offset + storage.offset
+        tensor = stored_tensor(storage.region, dtype, shape, offset * DTYPES[dtype].size, strides, self._big_endian)
+        if tensor.size == 0:
+            return tensor
+        return self._views.setdefault((storage.key, dtype, offset, shape, strides), tensor)
+
+    def _read_call(self, call: Call) -> Tensor | None:
+        if numpy_objects.is_array(call):
+            return numpy_objects.read_array(call)
+        if numpy_objects.is_wrapper(call):
+            return numpy_objects.read_wrapper(call)
+        function, arguments = call.path.rpartition(".")[2], call.arguments
+        match function:
+            case "_rebuild_tensor" | "_rebuild_tensor_v2":
+                return _with_flags(self._view(arguments), *arguments[6:7])
+            case "_rebuild_tensor_v3":
+                return _with_flags(self._view(arguments, _torch_dtype(arguments[6])), *arguments[7:8])
+            case "_rebuild_qtensor":
+                return self._quantized(self._view(arguments), *arguments[4])
+            case "_rebuild_parameter" | "_rebuild_parameter_with_state":
+                return self.read(arguments[0])
+            case "Parameter" | "Variable":
+                return self.read(arguments[0] if arguments else call.state[0])
+            case "_rebuild_from_type" | "_rebuild_from_type_v2":
+                return self.read(Call(arguments[0], arguments[2]))
+            case "_rebuild_device_tensor_from_cpu_tensor" | "_rebuild_device_tensor_from_numpy" | "_rebuild_xla_tensor":
+                return _as_dtype(self.read(arguments[0]), _torch_dtype(arguments[1]))
+            case "_rebuild_sparse_tensor":
+                return self._sparse(arguments[0].arguments[0], arguments[1])
+        raise BadInput(_UNREADABLE.get(function, f"is made by {call.path}, which zoo does not know"))
+
+    def _view(self, arguments: tuple[Any, ...], dtype: str | None = None) -> Tensor:
+        storage = self._resolve(arguments[0].reference if isinstance(arguments[0], Persistent) else arguments[0])
+        if not isinstance(storage, Storage):
+            raise ValueError("a tensor has no storage")
+        return self.view(storage, arguments[1], arguments[2], arguments[3], dtype)
+
+    def _quantized(self, codes: Tensor, scheme: Global, scale: Any, zero_point: Any, axis: Any = None) -> Tensor:
+        if "per_tensor" in scheme.path:
+            scaling = Quantization.per_tensor(scale, zero_point)
+        elif isinstance(scale, list):
+            import numpy as np
+
+            from zoo.checkpoints.arrays import from_array
+
+            scaling = Quantization(from_array(np.array(scale, float)), from_array(np.array(zero_point)), axis)
+        else:
+            scaling = Quantization(self.read(scale), self.read(zero_point), axis)
+        identity = (codes, scaling.axis, fingerprint(scaling.scale), fingerprint(scaling.zero_point))
+        return self._views.setdefault(identity, codes.quantized(scaling))
+
+    def _sparse(self, layout: str, parts: tuple[Any, ...]) -> Tensor:
+        from zoo.checkpoints.arrays import csr_indices, densified
+
+        self.densified += 1
+        first, second = self.read(parts[0]), self.read(parts[1])
+        if layout == "torch.sparse_coo":
+            return densified(_size(parts[2]), second, lambda: tuple(first.numpy()))
+        if layout == "torch.sparse_csr" and len(first.shape) == 1:
+            return densified(_size(parts[3]), self.read(parts[2]), lambda: csr_indices(first, second))
+        raise BadInput(f"has the layout {layout}: save it with .to_dense()")
+
+
+def _size(size: Any) -> tuple[int, ...]:
+    return tuple(size.arguments[0] if isinstance(size, Call) else size)
+
+
+def _torch_dtype(dtype: Global) -> str:
+    name = dtype.path.removeprefix("torch.")
+    if name not in DTYPES:
+        raise BadInput(f"has the unsupported type {dtype.path}")
+    return name
+
+
+def _as_dtype(tensor: Tensor, dtype: str) -> Tensor:
+    from zoo.checkpoints.arrays import mapped
+
+    return tensor if tensor.dtype == dtype else mapped(tensor, dtype, lambda start, block: block)
+
+
+def _with_flags(tensor: Tensor, flags: dict[str, bool] | None = None) -> Tensor:
+    """A lazily conjugated or negated view stores the values from before that operation."""
+    if not flags:
+        return tensor
+    from zoo.checkpoints.arrays import mapped
+
+    if flags.get("conj"):
+        tensor = mapped(tensor, tensor.dtype, lambda start, block: block.conj())
+    if flags.get("neg"):
+        tensor = mapped(tensor, tensor.dtype, lambda start, block: -block)
+    return tensor

@@ -1,0 +1,304 @@
+"""Chooses the set of weights in an unpickled object, and flattens it to a state dict."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from zoo.checkpoints import limits
+from zoo.checkpoints.checkpoint import Checkpoint, Packed, TorchName, listing
+from zoo.checkpoints.dtypes import DTYPES, QSCHEMES
+from zoo.checkpoints.pickles import containers
+from zoo.checkpoints.pickles.machine import Call, Global
+from zoo.checkpoints.pickles.tensors import TensorReader
+from zoo.checkpoints.tensor import Tensor
+from zoo.errors import BadInput
+
+WHOLE_FILE = "."
+# In order of preference, with case and separators removed.
+_WRAPPERS = (
+    *("statedict", "modelstatedict", "modelstate", "modelweights", "modeldict", "model", "module", "net"),
+    *("network", "netstatedict", "params", "weights", "blobs"),
+)
+_AVERAGED = re.compile(r"(^|[_.-])(ema|swa|avg|averaged|shadow)([_.-]|$|model)|model_?ema", re.I)
+_TRAINING_STATE = re.compile(
+    r"(^|[_.-])(opt|optim|optimi[sz]ers?|schedulers?|scaler|amp|rng|random_states?|callbacks|loops|hparams"
+    r"|hyper_parameters|args|cfg|config|history|metrics|losses)([_.-]|\d|$)",
+    re.I,
+)
+_LAYER_PARTS = ("weight", "bias", "kernel")
+_PLAIN = (bool, int, float, str, type(None))
+
+
+class SeveralSets(BadInput):
+    """The file has no one set of weights that is clearly the model's."""
+
+
+class NoTensors(BadInput):
+    pass
+
+
+def find_weights(
+    root: Any,
+    reader: TensorReader,
+    key: str | None,
+    script_members: containers.ScriptMembers | None = None,
+    flat: bool = False,
+) -> Checkpoint:
+    """`flat` says that the root is known to be a state dict, all of whose entries count."""
+    search = _Search(reader, script_members)
+    if flat and key is None:
+        entries = {str(name): search.entry(name, value, 0) for name, value in containers.members(root).items()}
+        return Checkpoint(entries, search.module_metadata(root))
+    return search.run(root, key)
+
+
+class _Search:
+    def __init__(self, reader: TensorReader, script_members: containers.ScriptMembers | None) -> None:
+        self.reader, self.script_members = reader, script_members
+        self.entries: dict[str, Any] = {}
+        self.skipped: list[str] = []
+        self.other_sets: list[str] = []
+        self.plain_values: set[str] = set()
+        self.holding: dict[int, bool] = {}
+        self.visits = 0
+
+    def run(self, root: Any, key: str | None) -> Checkpoint:
+        if self.reader.is_tensor(root):
+            root = {"tensor": root}
+        if not self.holds_tensors(root):
+            found = listing(containers.classes_in(root)) or "plain values"
+            raise NoTensors(f"the pickle holds no tensors, only {found}")
+        path, chosen = self.choose("", root, False) if key is None else (key, self.follow(root, key))
+        self.flatten("", chosen, (), whole=key == WHOLE_FILE)
+        # Quantized modules save a missing bias as None, and older ones their scale as a number.
+        if not any(tensor.quantization for tensor in Checkpoint(self.entries).values()):
+            self.skipped += sorted(self.plain_values)
+            self.entries = {name: entry for name, entry in self.entries.items() if name not in self.plain_values}
+        checkpoint = Checkpoint(self.entries, self.module_metadata(chosen), key=path or None)
+        checkpoint.other_sets = self.other_sets
+        if self.skipped:
+            checkpoint.warnings.append(f"skipped what is not weights: {listing(self.skipped, 12)}")
+        if self.other_sets:
+            checkpoint.warnings.append(
+                f"took the weights under {path or 'the top level'}; it also has {listing(self.other_sets)}. "
+                "Choose with --key (key= in Python)."
+            )
+        if self.reader.densified:
+            checkpoint.warnings.append(f"{self.reader.densified} sparse tensors were read as dense ones")
+        return checkpoint
+
+    def members(self, value: Any) -> dict[Any, Any]:
+        if containers.is_module(value):
+            return containers.module_members(value, self.script_members)
+        return containers.members(value)
+
+    def holds_tensors(self, value: Any, depth: int = 0) -> bool:
+        if isinstance(value, (*_PLAIN, Global)):
+            return False
+        if self.reader.is_tensor(value):
+            return True
+        limits.check_nesting(depth)
+        if id(value) not in self.holding:
+            self.holding[id(value)] = False  # ends a cycle
+            inside = containers.members(value).values()
+            self.holding[id(value)] = any([self.holds_tensors(member, depth + 1) for member in inside])  # noqa: C419
+        return self.holding[id(value)]
+
+    def is_training_state(self, name: str, value: Any) -> bool:
+        inside = containers.members(value)
+        if "param_groups" in inside:
+            return True
+        has_layers = containers.is_module(value) or any(str(key).endswith(_LAYER_PARTS) for key in inside)
+        return bool(_TRAINING_STATE.search(name)) and not has_layers
+
+    def choose(self, path: str, value: Any, wrapped: bool, depth: int = 0) -> tuple[str, Any]:
+        """Descend through wrappers to the container that is the state dict."""
+        limits.check_nesting(depth)
+        if containers.is_module(value) or self.module_metadata(value):
+            return path, value
+        inside = {_label(key): member for key, member in self.members(value).items()}
+        direct = [name for name, member in inside.items() if self.reader.is_tensor(member)]
+        sets = [
+            name
+            for name, member in inside.items()
+            if self.holds_tensors(member)
+            and not self.reader.is_tensor(member)
+            and not self.is_training_state(name, member)
+        ]
+        wrappers = sorted((name for name in sets if _squeezed(name) in _WRAPPERS), key=_preference)
+        if not sets or any("." in name or name in _LAYER_PARTS for name in direct):
+            return path, value
+        if not wrappers:
+            raw = [name for name in sets if not _AVERAGED.search(name)] or sets
+            state_dicts = [name for name in raw if self.looks_like_state_dict(inside[name])]
+            if any(self.is_weight(name, inside[name]) for name in direct):
+                return path, value
+            if len(state_dicts) > 1 and not wrapped:
+                names = listing([_joined(path, name) for name in sets], 20)
+                raise SeveralSets(
+                    f"it holds several sets of weights: {names}. Choose one with --key (key= in Python), "
+                    f"or take them all with --key {WHOLE_FILE}"
+                )
+            wrappers = state_dicts if len(state_dicts) == 1 and not wrapped else raw
+            if len(wrappers) > 1 or (wrapped and not state_dicts) or self.is_layer(inside[wrappers[0]]):
+                return path, value
+        for name, member in inside.items():
+            if name != wrappers[0] and name in sets:
+                self.other_sets.append(_joined(path, name))
+            elif name != wrappers[0]:
+                self.skipped.append(_described(_joined(path, name), member))
+        is_wrapper = _squeezed(wrappers[0]) in _WRAPPERS
+        return self.choose(_joined(path, wrappers[0]), inside[wrappers[0]], is_wrapper, depth + 1)
+
+    def looks_like_state_dict(self, value: Any) -> bool:
+        if containers.is_module(value) or self.module_metadata(value):
+            return True
+        inside = self.members(value)
+        return any(
+            _squeezed(str(key)) in _WRAPPERS or ("." in str(key) and self.reader.is_tensor(member))
+            for key, member in inside.items()
+        )
+
+    def is_layer(self, value: Any) -> bool:
+        """One layer of a nested tree of parameters, whose own name belongs in the tensors' names."""
+        return type(value) is dict and any(part in value for part in _LAYER_PARTS)
+
+    def is_weight(self, name: str, value: Any) -> bool:
+        """As opposed to a loss, a step count or a random state beside the weights."""
+        return not _TRAINING_STATE.search(name) and self.tensor(name, value).size > 1
+
+    def follow(self, root: Any, key: str) -> Any:
+        value, rest = root, "" if key == WHOLE_FILE else key
+        while rest:
+            inside = {_label(name): member for name, member in self.members(value).items()}
+            sets = [name for name, member in inside.items() if self.holds_tensors(member)]
+            sets = [name for name in sets if not self.reader.is_tensor(inside[name])]
+            step = max((name for name in sets if name and f"{rest}.".startswith(f"{name}.")), key=len, default=None)
+            if step is None:
+                choices = f"Its sets: {listing(sets, 20)}" if sets else "It has one set: leave --key out"
+                raise BadInput(f"it has no set of weights under {key!r}. {choices}.")
+            value, rest = inside[step], rest[len(step) + 1 :]
+        return value if key == WHOLE_FILE else self.choose(key, value, True)[1]
+
+    def flatten(self, prefix: str, value: Any, ancestors: tuple[int, ...], whole: bool, module: bool = False) -> None:
+        limits.check_nesting(len(ancestors))
+        if id(value) in ancestors:
+            return
+        if containers.is_module(value):
+            containers.refuse_quantized_module(value)
+            module = True
+        for key, member in self.members(value).items():
+            self.visit()
+            name = _joined(prefix, _label(key))
+            if self.reader.is_tensor(member):
+                self.add(name, self.tensor(name, member))
+            elif module:
+                if self.holds_tensors(member):
+                    self.flatten(name, member, (*ancestors, id(value)), whole, module)
+            elif self.is_state_entry(name, member):
+                self.add(name, self.entry(name, member, 0))
+            elif not self.holds_tensors(member):
+                if member is None or (name.endswith(("scale", "zero_point")) and isinstance(member, int | float)):
+                    self.add(name, member)
+                    self.plain_values.add(name)
+                else:
+                    self.skipped.append(_described(name, member))
+            elif not whole and not prefix and self.is_training_state(name, member):
+                self.skipped.append(_described(name, member))
+            elif not whole and not prefix and _AVERAGED.search(name):
+                self.other_sets.append(name)
+            else:
+                self.flatten(name, member, (*ancestors, id(value)), whole)
+
+    def is_state_entry(self, name: str, value: Any) -> bool:
+        """Something other than a tensor that `load_state_dict` expects back."""
+        if isinstance(value, Global):
+            return _torch_name(value) is not None
+        if isinstance(value, Call) and value.path == "torch.ScriptObject":
+            return True
+        if name.endswith("_extra_state"):
+            return all(self.is_plain(member) for member in self.walk(value, 0))
+        return type(value) is tuple and self.holds_tensors(value) and all(map(self.is_plain, self.walk(value, 0)))
+
+    def walk(self, value: Any, depth: int) -> Iterator[Any]:
+        limits.check_nesting(depth)
+        self.visit()
+        if type(value) in (tuple, list) or (type(value) is dict and all(isinstance(k, str | int) for k in value)):
+            for member in containers.members(value).values():
+                yield from self.walk(member, depth + 1)
+        else:
+            yield value
+
+    def is_plain(self, value: Any) -> bool:
+        return isinstance(value, _PLAIN) or self.reader.is_tensor(value) or _torch_name(value) is not None
+
+    def entry(self, name: str, value: Any, depth: int) -> Any:
+        limits.check_nesting(depth)
+        self.visit()
+        if self.reader.is_tensor(value):
+            return self.tensor(name, value)
+        if isinstance(value, Call) and value.path == "torch.ScriptObject":
+            return Packed(str(value.state[1]), self.entry(name, value.state[0], depth + 1))
+        if type(value) in (tuple, list):
+            return type(value)(self.entry(name, member, depth + 1) for member in value)
+        if type(value) is dict and all(isinstance(key, str | int) for key in value):
+            return {key: self.entry(name, member, depth + 1) for key, member in value.items()}
+        if not self.is_plain(value):
+            raise BadInput(f"{_described(name, value)} holds an object that can't be rebuilt without running code")
+        return _torch_name(value) or (str(value) if isinstance(value, str) else value)
+
+    def tensor(self, name: str, value: Any) -> Tensor:
+        try:
+            return self.reader.read(value)
+        except BadInput as error:
+            separator = " " if str(error).startswith(("is ", "has ")) else ": "
+            raise BadInput(f"the tensor {name!r}{separator}{error}") from error
+
+    def add(self, name: str, entry: Any) -> None:
+        if name in self.entries:
+            raise BadInput(f"two tensors have the name {name!r}")
+        self.entries[name] = entry
+        limits.check_count(len(self.entries))
+
+    def visit(self) -> None:
+        """Shared containers can make a small pickle unfold without end."""
+        self.visits += 1
+        limits.check_count(self.visits, spare=limits.TENSORS)
+
+    def module_metadata(self, value: Any) -> dict[str, Any] | None:
+        if not isinstance(value, Call) or containers.as_dict(value) is None:
+            return None
+        modules = containers.as_dict(containers.attributes(value).get("_metadata")) or {}
+        return {
+            _label(name): {_label(key): fact for key, fact in facts.items() if isinstance(fact, _PLAIN)}
+            for name, info in modules.items()
+            if (facts := containers.as_dict(info)) is not None
+        } or None
+
+
+def _label(key: Any) -> str:
+    if isinstance(key, bytes):
+        return key.decode(errors="backslashreplace")
+    return key.path if isinstance(key, Global | Call) else str(key)
+
+
+def _joined(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
+
+
+def _squeezed(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())
+
+
+def _preference(name: str) -> int:
+    return _WRAPPERS.index(_squeezed(name))
+
+
+def _described(name: str, value: Any) -> str:
+    classes = containers.classes_in(value)
+    return f"{name} ({', '.join(classes)})" if classes else name
+
+
+def _torch_name(value: Any) -> TorchName | None:
+    name = value.path.removeprefix("torch.") if isinstance(value, Global) and value.path.startswith("torch.") else ""
+    return TorchName(name) if name in DTYPES or name in QSCHEMES else None

@@ -1,0 +1,146 @@
+"""Runs of bytes in a file, and the tensors stored in them."""
+
+from __future__ import annotations
+
+import math
+import mmap
+import os
+import struct
+from collections.abc import Iterator
+from typing import Any, BinaryIO, Protocol
+
+from zoo.checkpoints.dtypes import DTYPES
+from zoo.checkpoints.tensor import CHUNK_BYTES, Tensor, check_shape
+from zoo.errors import BadInput
+
+CUT_SHORT = "the file is cut short (truncated) or damaged. Download or copy it again."
+
+
+class Region(Protocol):
+    size: int
+
+    def stream(self, start: int, length: int) -> Iterator[bytes]: ...
+
+    def window(self, start: int, length: int) -> memoryview:
+        """Random access that costs memory only for the parts that are touched."""
+
+
+class FileRegion:
+    __slots__ = ("__weakref__", "file", "offset", "size")
+
+    def __init__(self, file: BinaryIO, offset: int = 0, size: int | None = None) -> None:
+        self.file, self.offset = file, offset
+        self.size = os.fstat(file.fileno()).st_size if size is None else size
+
+    def part(self, start: int, length: int) -> FileRegion:
+        if start < 0 or length < 0 or start + length > self.size:
+            raise BadInput(f"it needs {start + length:,} bytes and has {self.size:,}: {CUT_SHORT}")
+        return FileRegion(self.file, self.offset + start, length)
+
+    def read(self, start: int, length: int) -> bytes:
+        return b"".join(self.part(start, length).stream(0, length))
+
+    def stream(self, start: int, length: int) -> Iterator[bytes]:
+        for at in range(start, start + length, CHUNK_BYTES):
+            wanted = min(CHUNK_BYTES, start + length - at)
+            chunk = os.pread(self._descriptor(), wanted, self.offset + at)
+            if len(chunk) != wanted:
+                raise BadInput(f"{self.file.name}: the file shrank while it was being read")
+            yield chunk
+
+    def window(self, start: int, length: int) -> memoryview:
+        if length == 0:
+            return memoryview(b"")
+        slack = (self.offset + start) % mmap.ALLOCATIONGRANULARITY
+        offset = self.offset + start - slack
+        return memoryview(mmap.mmap(self._descriptor(), slack + length, access=mmap.ACCESS_READ, offset=offset))[slack:]
+
+    def _descriptor(self) -> int:
+        if self.file.closed:
+            raise BadInput(f"{self.file.name}: the checkpoint is closed. Read its tensors inside the `with` block.")
+        return self.file.fileno()
+
+
+class MemoryRegion:
+    __slots__ = ("data", "size")
+
+    def __init__(self, data: bytes) -> None:
+        self.data, self.size = data, len(data)
+
+    def part(self, start: int, length: int) -> MemoryRegion:
+        if start < 0 or length < 0 or start + length > self.size:
+            raise BadInput(CUT_SHORT)
+        return MemoryRegion(self.data[start : start + length])
+
+    def stream(self, start: int, length: int) -> Iterator[bytes]:
+        for at in range(start, start + length, CHUNK_BYTES):
+            yield self.data[at : min(at + CHUNK_BYTES, start + length)]
+
+    def window(self, start: int, length: int) -> memoryview:
+        return memoryview(self.data)[start : start + length]
+
+
+Divisible = FileRegion | MemoryRegion
+
+
+class Cursor:
+    """Reads a region from front to back."""
+
+    def __init__(self, region: Divisible, position: int = 0) -> None:
+        self.region, self.position = region, position
+
+    def take(self, length: int) -> Divisible:
+        part = self.region.part(self.position, length)
+        self.position += length
+        return part
+
+    def read(self, length: int) -> bytes:
+        return b"".join(self.take(length).stream(0, length))
+
+    def unpack(self, layout: str) -> tuple[Any, ...]:
+        return struct.unpack("<" + layout, self.read(struct.calcsize("<" + layout)))
+
+    def number(self, layout: str) -> int:
+        return int(self.unpack(layout)[0])
+
+
+def row_major_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(max(size, 1) for size in shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def column_major_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return row_major_strides(shape[::-1])[::-1]
+
+
+def stored_tensor(
+    region: Region,
+    dtype: str,
+    shape: tuple[int, ...],
+    start: int = 0,
+    strides: tuple[int, ...] | None = None,
+    big_endian: bool = False,
+) -> Tensor:
+    """A view into a region. `start` counts bytes and `strides` elements; no strides means row-major."""
+    check_shape(shape)
+    item, count = DTYPES[dtype].size, math.prod(shape)
+    if count == 0:
+        return Tensor.of_bytes(dtype, shape, b"")
+    span, contiguous = count, True
+    if strides is not None:
+        if len(strides) != len(shape) or any(type(step) is not int or step < 0 for step in strides):
+            raise BadInput(f"a tensor of shape {shape} has the impossible strides {strides}")
+        axes = list(zip(shape, strides, row_major_strides(shape), strict=True))
+        span = 1 + sum((size - 1) * step for size, step, _ in axes)
+        contiguous = all(size == 1 or step == plain for size, step, plain in axes)
+    if type(start) is not int or start < 0 or start + span * item > region.size:
+        raise BadInput(f"a tensor of shape {shape} does not fit the {region.size:,} bytes stored for it: {CUT_SHORT}")
+    if contiguous and not big_endian:
+        return Tensor(dtype, shape, lambda: region.stream(start, count * item))
+
+    from zoo.checkpoints import strided
+
+    if contiguous or strides is None:
+        tensor = Tensor(dtype, shape, lambda: region.stream(start, count * item))
+    else:
+        tensor = Tensor(dtype, shape, lambda: strided.gather(region, item, start, shape, strides))
+    return strided.byte_swapped(tensor) if big_endian else tensor

@@ -1,0 +1,52 @@
+"""Transposed, sliced, broadcast and big-endian storage as row-major little-endian bytes, in flat memory."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from zoo.checkpoints.dtypes import DTYPES
+from zoo.checkpoints.regions import Region
+from zoo.checkpoints.tensor import CHUNK_BYTES, Tensor
+
+BLOCK_BYTES = 32 << 20
+WINDOW_BYTES = 16 << 20
+
+
+def gather(region: Region, item: int, start: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> Iterator[bytes]:
+    row_bytes = math.prod(shape[1:]) * item
+    if row_bytes > BLOCK_BYTES:
+        for row in range(shape[0]):
+            yield from gather(region, item, start + row * strides[0] * item, shape[1:], strides[1:])
+        return
+    rows = min(shape[0], BLOCK_BYTES // row_bytes)
+    buffer = np.empty((rows, *shape[1:]), f"V{item}" if item > 8 else f"u{item}")
+    steps = [step * item if size > 1 else 0 for size, step in zip(shape, strides, strict=True)]
+    for row in range(0, shape[0], rows):
+        block = buffer[: shape[0] - row]
+        _fill(block, region, start + row * steps[0], steps)
+        raw = block.reshape(-1).view(np.uint8)
+        for at in range(0, raw.size, CHUNK_BYTES):
+            yield raw[at : at + CHUNK_BYTES].tobytes()
+
+
+def _fill(block: np.ndarray, region: Region, start: int, steps: list[int]) -> None:
+    reaches = [(size - 1) * step for size, step in zip(block.shape, steps, strict=True)]
+    if sum(reaches) <= WINDOW_BYTES:
+        window = region.window(start, sum(reaches) + block.itemsize)
+        block[...] = np.ndarray(block.shape, block.dtype, window, strides=steps)
+        return
+    axis = reaches.index(max(reaches))
+    half = block.shape[axis] // 2
+    first, second = np.split(block, [half], axis)
+    _fill(first, region, start, steps)
+    _fill(second, region, start + half * steps[axis], steps)
+
+
+def byte_swapped(tensor: Tensor) -> Tensor:
+    word = DTYPES[tensor.dtype].size // (2 if tensor.dtype.startswith("complex") else 1)
+    return Tensor(
+        tensor.dtype,
+        tensor.shape,
+        lambda: (np.frombuffer(chunk, f"u{word}").byteswap().tobytes() for chunk in tensor.stream()),
+    )

@@ -1,0 +1,92 @@
+"""The one lazy tensor type. NumPy is imported only when values are asked for: plain copies start faster without it."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from zoo.checkpoints import limits
+from zoo.checkpoints.dtypes import DTYPES, is_float
+from zoo.errors import BadInput
+
+if TYPE_CHECKING:
+    import numpy as np
+
+CHUNK_BYTES = 1 << 20
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Quantization:
+    """value = (code - zero_point) * scale. Both are 0-d, or have one value for each index of `axis`."""
+
+    scale: Tensor
+    zero_point: Tensor
+    axis: int | None = None
+
+    @classmethod
+    def per_tensor(cls, scale: float, zero_point: int) -> Quantization:
+        return cls(
+            Tensor.of_bytes("float64", (), struct.pack("<d", scale)),
+            Tensor.of_bytes("int64", (), struct.pack("<q", zero_point)),
+        )
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Tensor:
+    """Names that share one Tensor object are tied."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    stream: Callable[[], Iterator[bytes]] = field(repr=False)  # whole elements, row-major and little-endian
+    quantization: Quantization | None = None
+
+    def __post_init__(self) -> None:
+        check_shape(self.shape)
+        scaling = self.quantization
+        if (scaling is None) != (DTYPES[self.dtype].codes is None):
+            raise BadInput(f"a tensor of type {self.dtype} has {'a' if scaling else 'no'} scale")
+        if scaling is not None:
+            if scaling.axis is not None and scaling.axis not in range(len(self.shape)):
+                raise BadInput(f"a tensor of shape {self.shape} is quantized along axis {scaling.axis}")
+            expected = () if scaling.axis is None else (self.shape[scaling.axis],)
+            if not scaling.scale.shape == scaling.zero_point.shape == expected or not is_float(scaling.scale.dtype):
+                raise BadInput(f"the scales of a quantized tensor do not fit its shape {self.shape}")
+
+    @classmethod
+    def of_bytes(cls, dtype: str, shape: tuple[int, ...], data: bytes) -> Tensor:
+        return cls(dtype, shape, lambda: (data[at : at + CHUNK_BYTES] for at in range(0, len(data), CHUNK_BYTES)))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * DTYPES[self.dtype].size
+
+    def codes(self) -> Tensor:
+        """The same bytes as plain integers."""
+        return Tensor(DTYPES[self.dtype].codes or self.dtype, self.shape, self.stream)
+
+    def quantized(self, quantization: Quantization) -> Tensor:
+        """These plain integers, as the codes of a quantized tensor."""
+        if "q" + self.dtype not in DTYPES:
+            raise BadInput(f"{self.dtype} values can't be the codes of a quantized tensor")
+        return Tensor("q" + self.dtype, self.shape, self.stream, quantization)
+
+    def numpy(self) -> np.ndarray:
+        """A new, writable array. A quantized tensor gives its integer codes."""
+        from zoo.checkpoints.arrays import to_array
+
+        return to_array(self)
+
+
+def check_shape(shape: tuple[int, ...]) -> None:
+    if len(shape) > limits.DIMENSIONS:
+        raise BadInput(f"a tensor has {len(shape)} dimensions, past the limit of {limits.DIMENSIONS}")
+    # An empty tensor's other sizes must still multiply without overflow, or no library can hold it.
+    if any(type(size) is not int or size < 0 for size in shape) or math.prod(filter(None, shape)) >= 2**58:
+        raise BadInput(f"a tensor has the impossible shape {shape}: the file is damaged")

@@ -1,0 +1,168 @@
+"""Writes a checkpoint, reads it back, compares it with what was written, and only then moves it into place."""
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from zoo.checkpoints import atomic, notes, table
+from zoo.checkpoints.checkpoint import Checkpoint, named_tensors
+from zoo.checkpoints.digest import Provenance, fingerprint, hash_chunks
+from zoo.checkpoints.paths import index_path
+from zoo.checkpoints.reading import open_file
+from zoo.checkpoints.tensor import Tensor
+from zoo.checkpoints.writeback import flushing
+from zoo.errors import BadInput, CheckFailed, warn
+from zoo.progress import progress
+
+Advance = Callable[[float], None]
+
+
+def save(
+    checkpoint: Checkpoint,
+    dest: Path,
+    format: str,
+    provenance: Provenance,
+    *,
+    force: bool = False,
+    drop_tied: bool = False,
+    shard_size: int | None = None,
+    approve: Callable[[Path], None] = lambda staged: None,
+) -> list[Path]:
+    """The files written, the one to open first. `approve` sees the verified result, and may refuse it by raising."""
+    targets = [dest] if shard_size is None else [dest, index_path(dest)]
+
+    def check_targets() -> None:
+        for target in targets:
+            atomic.check_destination(target, force, checkpoint.paths)
+
+    check_targets()
+    with atomic.staging(dest) as folder:
+        with progress(f"writing {dest.name}", 2 * checkpoint.nbytes, in_bytes=True) as advance:
+            if shard_size is None:
+                _write_verified(checkpoint, folder / dest.name, format, provenance, drop_tied, advance)
+                names = [dest.name]
+            else:
+                names = _write_shards(checkpoint, folder / dest.name, format, provenance, drop_tied, shard_size, advance)
+        approve(folder / names[0])
+        with atomic.locked(dest.parent):
+            check_targets()
+            for name in reversed(names):
+                atomic.publish(folder / name, dest.parent / name)
+            if shard_size is not None:
+                dest.unlink(missing_ok=True)  # Loaders would prefer it to the index.
+                _remove_stale_shards(dest, names, checkpoint.paths)
+            elif index_path(dest).exists() and index_path(dest).resolve() not in map(Path.resolve, checkpoint.paths):
+                warn(f"{index_path(dest)} and its shards are still there, and hold the earlier weights")
+    return [dest.parent / name for name in names]
+
+
+def _write_verified(
+    checkpoint: Checkpoint, path: Path, format: str, provenance: Provenance, drop_tied: bool, advance: Advance
+) -> None:
+    written: dict[str, str] = {}
+
+    def watched(name: str, tensor: Tensor) -> Tensor:
+        def stream() -> Iterator[bytes]:
+            digest = xxhash.xxh3_128()
+            try:
+                for chunk in tensor.stream():
+                    digest.update(chunk)
+                    advance(len(chunk))
+                    yield chunk
+            except BadInput as error:
+                raise BadInput(f"{error} (tensor {name!r})") from error
+            written[name] = digest.hexdigest()
+
+        return replace(tensor, stream=stream)
+
+    with open(path, "wb") as file, flushing(file):
+        table.format_module(table.WRITERS[format]).write(checkpoint.mapped(watched), file, provenance, drop_tied)
+        file.flush()
+        try:
+            with open_file(path, as_shard=True) as copy:
+                _compare(checkpoint, written, copy, advance)
+        except BadInput as error:
+            raise CheckFailed(f"the written file can't be read back, so it was discarded: {error}") from error
+
+
+def _compare(original: Checkpoint, written: dict[str, str], copy: Checkpoint, advance: Advance) -> None:
+    if _structure(copy) != _structure(original):
+        raise CheckFailed("the written file does not read back with the source's names and structure; it was discarded")
+
+    def counted(tensor: Tensor) -> Iterator[bytes]:
+        for chunk in tensor.stream():
+            advance(len(chunk))
+            yield chunk
+
+    for name, content in written.items():
+        if fingerprint(copy[name], hash_chunks(counted(copy[name]))) != fingerprint(original[name], content):
+            raise CheckFailed(f"{name!r} does not read back as it was written, so the file was discarded")
+    if unwritten := set(original.values()) - {original[name] for name in written}:
+        raise CheckFailed(f"{len(unwritten)} tensors were never written, so the file was discarded")
+
+
+def _structure(checkpoint: Checkpoint) -> str:
+    entries = {key: notes.describe(entry) for key, entry in checkpoint.entries.items()}
+    ties = [group for group in checkpoint.ties if checkpoint[group[0]].size]
+    return json.dumps([entries, ties, checkpoint.module_metadata or None])
+
+
+def _write_shards(
+    checkpoint: Checkpoint,
+    base: Path,
+    format: str,
+    provenance: Provenance,
+    drop_tied: bool,
+    shard_size: int,
+    advance: Advance,
+) -> list[str]:
+    """Each shard's name carries a digest of it, so a new set never overwrites part of the set that it replaces."""
+    ties = [group for group in checkpoint.ties if all(name in checkpoint.entries for name in group)]
+    dropped = {name for group in ties for name in group[1:]} if drop_tied else set()
+    groups = _split({key: entry for key, entry in checkpoint.entries.items() if key not in dropped}, shard_size)
+    weight_map: dict[str, str] = {}
+    for number, entries in enumerate(groups, 1):
+        shard = replace(checkpoint, entries=entries, module_metadata=checkpoint.module_metadata if number == 1 else None)
+        _write_verified(shard, base, format, provenance, False, advance)
+        with open(base, "rb") as file:
+            tag = hash_chunks(iter(lambda: file.read(1 << 20), b""))[:8]
+        name = f"{base.stem}-{number:05}-of-{len(groups):05}-{tag}{base.suffix}"
+        base.rename(base.with_name(name))
+        weight_map |= dict.fromkeys(entries, name)
+    note: notes.Note = {"ties": ties} | ({"order": list(checkpoint.entries)} if dropped else {})
+    total = sum(_entry_bytes(key, checkpoint.entries[key]) for key in weight_map)
+    index = {"metadata": {"total_size": total, "zoo": notes.dumps(note, provenance.final())}, "weight_map": weight_map}
+    index_path(base).write_text(json.dumps(index, indent=2) + "\n")
+    with open_file(index_path(base)) as copy:
+        if list(copy) != list(checkpoint):
+            raise CheckFailed("the written shards do not read back with the source's names; they were discarded")
+    return [index_path(base).name, *dict.fromkeys(weight_map.values())]
+
+
+def _entry_bytes(key: str, entry: Any) -> int:
+    return sum(tensor.nbytes for _, tensor in named_tensors(key, entry))
+
+
+def _split(entries: dict[str, Any], shard_size: int) -> list[dict[str, Any]]:
+    groups: list[dict[str, Any]] = [{}]
+    used = 0
+    for key, entry in entries.items():
+        size = _entry_bytes(key, entry)
+        if size and used and used + size > shard_size:
+            groups.append({})
+            used = 0
+        groups[-1][key] = entry
+        used += size
+    return groups
+
+
+def _remove_stale_shards(dest: Path, current: list[str], sources: list[Path]) -> None:
+    ours = re.compile(rf"{re.escape(dest.stem)}-\d{{5,}}-of-\d{{5,}}-[0-9a-f]{{8}}{re.escape(dest.suffix)}")
+    for path in dest.parent.iterdir():
+        if ours.fullmatch(path.name) and path.name not in current and not any(map(path.samefile, sources)):
+            path.unlink()

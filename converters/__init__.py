@@ -1,0 +1,1 @@
+"""Casting, quantizing and exporting to ONNX."""

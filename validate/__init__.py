@@ -1,0 +1,1 @@
+"""Runners, metrics, tolerances, verdicts and reports."""

@@ -1,0 +1,1 @@
+"""Renderers of reports. They only show what a report says."""

@@ -1,0 +1,1 @@
+"""A runner runs a model on a batch and returns named tensors."""

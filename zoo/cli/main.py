@@ -1,0 +1,85 @@
+"""The entry point: finds the command, and turns every failure into a short message and an exit status."""
+
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any
+
+import typer
+
+import zoo
+from zoo import progress
+from zoo.cli import output
+from zoo.errors import Unavailable, ZooError, ZooWarning, brief, from_os_error
+
+# Each is a module of this package, with a function `command` that returns the exit status.
+COMMANDS = ("list", "pull", "inspect", "convert", "diff", "validate", "bench", "soak", "sweep")
+INTERNAL_ERROR = 70
+INTERRUPTED = 130
+
+
+def main(arguments: Sequence[str]) -> int:
+    with warnings.catch_warnings():
+        if not os.environ.get("ZOO_DEBUG"):
+            warnings.simplefilter("ignore")
+        warnings.simplefilter("default", ZooWarning)
+        warnings.showwarning = _show_warning
+        try:
+            return _dispatch(list(arguments) or ["--help"])
+        except (KeyboardInterrupt, typer.Abort):
+            message, status = "interrupted", INTERRUPTED
+        except BrokenPipeError:
+            raise
+        except Exception as error:
+            if os.environ.get("ZOO_DEBUG"):
+                traceback.print_exc()
+            message, status = _explain(error)
+        output.say_to_stderr(f"error: {message}")
+        if "--json" in arguments:
+            output.say_json({"passed": False, "error": message, "exit_status": status})
+        return status
+
+
+def run() -> None:
+    progress.enabled = True
+    try:
+        sys.exit(main(sys.argv[1:]))
+    except BrokenPipeError:
+        os._exit(141)  # The reader, such as `head`, has gone; a normal exit would flush and fail again.
+
+
+def _dispatch(arguments: list[str]) -> int:
+    if arguments == ["--version"]:
+        output.say(f"zoo {zoo.__version__}")
+        return 0
+    app = typer.Typer(add_completion=False, rich_markup_mode=None, help=zoo.__doc__)
+    app.callback()(lambda: None)
+    # Only the command asked for is imported: start-up is most of a small conversion's time.
+    for name in [arguments[0]] if arguments[0] in COMMANDS else COMMANDS:
+        app.command(name)(output.stdout_for_results_only()(import_module(f"zoo.cli.{name}").command))
+    group = typer.main.get_command(app)
+    try:
+        with group.make_context("zoo", arguments, help_option_names=["-h", "--help"]) as context:
+            return group.invoke(context) or 0
+    except typer.Exit as done:
+        return done.exit_code
+
+
+def _explain(error: Exception) -> tuple[str, int]:
+    if isinstance(error, OSError):
+        error = from_os_error(error)
+    elif isinstance(error, MemoryError):
+        error = Unavailable("out of memory")
+    if isinstance(error, ZooError):
+        return str(error), error.exit_status
+    if hasattr(error, "format_message"):  # The parser's usage errors, whose classes typer keeps private.
+        context = getattr(error, "ctx", None)
+        return f"{error.format_message()} See `{context.command_path if context else 'zoo'} --help`.", 2
+    return f"{brief(error)}\nThis is a fault in zoo. Set ZOO_DEBUG=1 for the traceback.", INTERNAL_ERROR
+
+
+def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
+    output.say_to_stderr(f"warning: {message}")

@@ -1,0 +1,61 @@
+"""Options that several commands share, so that they are spelled and parsed alike."""
+
+import ast
+import re
+from collections.abc import Iterable
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from zoo.errors import BadInput
+
+Model = Annotated[
+    str,
+    Argument(
+        metavar="MODEL",
+        help="A name from `zoo list`, timm:NAME, torchvision:NAME, hf:ORG/REPO, or a factory such as file.py:function.",
+    ),
+]
+Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+Force = Annotated[bool, Option("--force", help="Replace an existing file.")]
+Checkpoint = Annotated[str | None, Option("--checkpoint", metavar="FILE", help="Weights to use in place of MODEL's.")]
+Key = Annotated[str | None, Option("--key", metavar="NAME", help="Which set of weights to take from the file.")]
+MapFile = Annotated[str | None, Option("--map", metavar="FILE", help="TOML: \"file's layer\" = \"model's layer\".")]
+ModelArgs = Annotated[
+    list[str] | None, Option("--model-arg", metavar="NAME=VALUE", help="An argument for the model's builder. Repeatable.")
+]
+RandomWeights = Annotated[bool, Option("--random-weights", help="Seeded random weights in place of pretrained ones.")]
+Seed = Annotated[int, Option("--seed", metavar="N", min=0, max=2**32 - 1, help="Seed of random weights and batches.")]
+InputShape = Annotated[str | None, Option("--input-shape", metavar="3,224,224", help="The shape of one sample.")]
+BatchSize = Annotated[int | None, Option("--batch-size", metavar="N", help="Samples in a batch.")]
+Data = Annotated[str | None, Option("--data", metavar="DIR", help="A folder of samples, or of one folder per class.")]
+Inputs = Annotated[
+    str | None, Option("--inputs", metavar="FILE", help="A tensor file with the model's inputs, and optionally labels.")
+]
+Device = Annotated[str, Option("--device", metavar="auto|cpu|gpu|cuda:N", help="Where to run.")]
+
+
+def parse_shape(text: str | None) -> tuple[int, ...] | None:
+    if text is None:
+        return None
+    sizes = re.split(r"\s*[,x]\s*|\s+", text.lower().strip("()[], "))
+    if not all(size.isdecimal() for size in sizes):
+        raise BadInput(f"--input-shape takes the sizes of one sample, such as 3,224,224, not {text!r}.")
+    return tuple(map(int, sizes))
+
+
+def parse_model_args(pairs: Iterable[str] | None) -> dict[str, Any]:
+    arguments = {}
+    for pair in pairs or ():
+        name, equals, text = (part.strip() for part in pair.partition("="))
+        if not equals or not name.isidentifier():
+            raise BadInput(f"--model-arg takes NAME=VALUE, such as num_classes=10, not {pair!r}.")
+        try:
+            arguments[name] = ast.literal_eval(text.title() if text.lower() in ("true", "false", "none") else text)
+        except (ValueError, SyntaxError):
+            arguments[name] = text
+    return arguments
+
+
+def parse_list(text: str) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(item.strip().lower() for item in text.split(",") if item.strip()))

@@ -1,0 +1,1 @@
+"""Model names, the registry, downloads, building a module, and sample batches."""

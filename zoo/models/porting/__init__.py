@@ -1,0 +1,1 @@
+"""Matches weights from other frameworks to a torch module."""

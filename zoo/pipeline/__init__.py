@@ -1,0 +1,1 @@
+"""Workflows that join checkpoints, models, converters and validation."""
