@@ -1,0 +1,90 @@
+"""One batch of inputs, and the names that a model's outputs go by."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+
+@dataclass(frozen=True)
+class Batch:
+    inputs: dict[str, Any]  # by the model's argument names
+    positional: int  # how many of the first inputs are passed without their names
+    labels: Any = None
+    kind: str = "inputs"  # noise, sentences, photographs, data or inputs
+
+    @classmethod
+    def of_values(cls, module: nn.Module, inputs: Any, labels: Any = None, kind: str = "inputs") -> "Batch":
+        """`inputs` is one tensor, a tuple or list of arguments, or a mapping of keyword arguments."""
+        inputs, labels = tree_map_only(np.ndarray, torch.tensor, (inputs, labels))
+        if isinstance(inputs, Mapping):
+            return cls(dict(inputs), 0, labels, kind)
+        values = list(inputs) if type(inputs) in (tuple, list) else [inputs]
+        names = argument_names(module)
+        names += [f"input_{index}" if index else "input" for index in range(len(names), len(values))]
+        return cls(dict(zip(names, values, strict=False)), len(values), labels, kind)
+
+    @property
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return {name: tensor for key, value in self.inputs.items() for name, tensor in named_tensors(key, value)}
+
+    @property
+    def size(self) -> int:
+        return next((len(tensor) for tensor in self.tensors.values() if tensor.ndim), 0)
+
+    @property
+    def shape(self) -> str:
+        return ";".join(",".join(map(str, tensor.shape)) for tensor in self.tensors.values())
+
+    @property
+    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        pairs = list(self.inputs.items())
+        return tuple(value for _, value in pairs[: self.positional]), dict(pairs[self.positional :])
+
+    def feed(self, model: Callable[..., Any]) -> Any:
+        args, kwargs = self.arguments
+        return model(*args, **kwargs)
+
+    def mapped(self, change: Callable[[torch.Tensor], Any]) -> "Batch":
+        inputs, labels = tree_map_only(torch.Tensor, change, (self.inputs, self.labels))
+        return replace(self, inputs=inputs, labels=labels)
+
+    def rows(self, which: slice | list[int]) -> "Batch":
+        """Tensors that are not as long as the batch, such as a mask shared by all samples, stay whole."""
+        size = self.size
+        return self.mapped(lambda tensor: tensor[which] if tensor.shape[:1] == (size,) else tensor)
+
+    def pieces(self, size: int) -> Iterator["Batch"]:
+        return (self.rows(slice(start, start + size)) for start in range(0, self.size, size))
+
+
+def argument_names(module: nn.Module) -> list[str]:
+    parameters = inspect.signature(module.forward).parameters.values()
+    return [item.name for item in parameters if item.kind in (item.POSITIONAL_ONLY, item.POSITIONAL_OR_KEYWORD)]
+
+
+def named_tensors(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors inside tuples, lists, mappings and dataclasses."""
+    members: Any = ()
+    if isinstance(value, torch.Tensor):
+        yield name, value
+    elif isinstance(value, Mapping):
+        members = value.items()
+    elif isinstance(value, tuple | list):
+        members = enumerate(value)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        members = vars(value).items()
+    for key, member in members:
+        yield from named_tensors(f"{name}.{key}" if name else str(key), member)
+
+
+def named_outputs(result: Any) -> dict[str, torch.Tensor]:
+    """A mapping's tensors keep their keys, with the logits first. Others are `output`, or `output.0` and so on."""
+    outputs = dict(named_tensors("" if isinstance(result, Mapping) else "output", result))
+    return {"logits": outputs["logits"], **outputs} if "logits" in outputs else outputs

@@ -1,0 +1,36 @@
+"""A model as plain data: how to build it, where its weights are, and what it takes in."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class HubFile:
+    repo: str
+    revision: str | None = None
+    sha256: str | None = None
+    filename: str = "model.safetensors"
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """Resize, crop the centre, scale to 0..1, then normalize."""
+
+    crop_fraction: float = 0.875
+    interpolation: str = "bilinear"
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)
+    std: tuple[float, ...] = (0.229, 0.224, 0.225)
+
+
+@dataclass(frozen=True)
+class ModelRecord:
+    name: str
+    library: Literal["timm", "torchvision", "hf", "factory"]
+    architecture: str  # the library's name for it, a hub repo, or MODULE:FUNCTION
+    weights: HubFile | str | None = None  # a string is a URL
+    input_shape: tuple[int, ...] | None = None
+    preprocessing: Preprocessing | None = None
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    aliases: tuple[str, ...] = ()
+    registered: bool = True

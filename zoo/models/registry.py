@@ -1,0 +1,131 @@
+"""The models known by name, and the forms that name any other."""
+
+import difflib
+import re
+from dataclasses import replace
+
+from zoo.errors import BadInput, warn
+from zoo.models.records import HubFile, ModelRecord, Preprocessing
+
+_IMAGE = (3, 224, 224)
+_UNIT_RANGE = Preprocessing(crop_fraction=1.0, mean=(0.0,), std=(1.0,))
+
+
+def _timm(name: str, variant: str, revision: str, sha256: str) -> ModelRecord:
+    weights = HubFile(f"timm/{variant}", revision, sha256)
+    # Zero scales would switch the residual branches of random weights off, and hide faults in them.
+    arguments = {"zero_init_last": False}
+    preprocessing = Preprocessing(0.95, "bicubic")
+    return ModelRecord(name, "timm", variant, weights, _IMAGE, preprocessing, arguments, (f"{name}_v1", variant))
+
+
+def _torchvision(name: str, filename: str, size: int = 224, resize: int = 256, alias: str = "") -> ModelRecord:
+    url = f"https://download.pytorch.org/models/{filename}"  # The name ends in the start of the file's SHA-256.
+    preprocessing = Preprocessing(size / resize)
+    return ModelRecord(name, "torchvision", name, url, (3, size, size), preprocessing, aliases=(alias or name,))
+
+
+def _hub(name: str, repo: str, revision: str, sha256: str) -> ModelRecord:
+    return ModelRecord(name, "hf", repo, HubFile(repo, revision, sha256), aliases=(repo.partition("/")[2],))
+
+
+def _own(name: str, shape: tuple[int, ...], preprocessing: Preprocessing, *aliases: str) -> ModelRecord:
+    return ModelRecord(name, "factory", f"zoo.models.architectures:{name}", None, shape, preprocessing, {}, aliases)
+
+
+REGISTRY = {
+    record.name: record
+    for record in (
+        _timm(
+            "resnet18",
+            "resnet18.a1_in1k",
+            "491b427b45c94c7fb0e78b5474cc919aff584bbf",
+            "80c49dee3da4822c009c5a7fe591e9223c5a2cfcf95a4067ca4dfb5a7b89c612",
+        ),
+        _timm(
+            "resnet50",
+            "resnet50.a1_in1k",
+            "767268603ca0cb0bfe326fa87277f19c419566ef",
+            "773525d5821de224f8f30c33377b7a795d7863e08522698200d3217d3f2a41bb",
+        ),
+        _torchvision("vgg11", "vgg11-8a719046.pth"),
+        _torchvision("vgg19_bn", "vgg19_bn-c79401a0.pth"),
+        _torchvision("alexnet", "alexnet-owt-7be5be79.pth"),
+        _torchvision("densenet121", "densenet121-a639ec97.pth"),
+        _torchvision("densenet201", "densenet201-c1103571.pth"),
+        _torchvision("squeezenet1_0", "squeezenet1_0-b66bff10.pth"),
+        _own("mobilenetv1_025", _IMAGE, Preprocessing(), "mobilenet0.25", "mobilenetv1_0.25"),
+        _torchvision("mobilenet_v2", "mobilenet_v2-7ebf99e0.pth", resize=232, alias="mobilenetv2_1.0"),
+        _torchvision("googlenet", "googlenet-1378be20.pth", alias="inception_v1"),
+        _torchvision("inception_v3", "inception_v3_google-0cc3c7bd.pth", size=299, resize=342),
+        _own("overfeat", (3, 231, 231), Preprocessing()),
+        _own("mlp", (1, 28, 28), _UNIT_RANGE, "mnist_mlp"),
+        _own("mnist_cnn", (1, 28, 28), _UNIT_RANGE),
+        replace(
+            _hub(
+                "vit_base_patch16_224",
+                "google/vit-base-patch16-224",
+                "3f49326eb077187dfe1c2a2bb15fbd74e6ab91e3",
+                "1cea07110a4a47edc51420b2dda6f3b8b58e7256e8f44b4ea6aa9696162ccb5d",
+            ),
+            input_shape=_IMAGE,
+            aliases=("vit", "vit_base", "vit_b_16"),
+        ),
+        _hub(
+            "distilbert",
+            "distilbert/distilbert-base-uncased",
+            "12040accade4e8a0f71eabdb258fecc2e7e948be",
+            "5e3f1108e3cb34ee048634875d8482665b65ac713291a7e32396fb18f6ff0063",
+        ),
+        _hub(
+            "distilgpt2",
+            "distilbert/distilgpt2",
+            "2290a62682d06624634c1f46a6ad5be0f47f38aa",
+            "e1ff18884359fe8beb795a5f414feb85a6ce3d929ad019c0d958c039d2b94a1b",
+        ),
+    )
+}
+
+
+def _squeezed(name: str) -> str:
+    return re.sub(r"[-_. ]", "", name.lower())
+
+
+_SPELLINGS = {_squeezed(name): record for record in REGISTRY.values() for name in (record.name, *record.aliases)}
+_LIBRARY_FORM = re.compile(r"(timm|torchvision|hf):(.+)", re.I)
+_FACTORY_FORM = re.compile(r"(.+\.py|[A-Za-z_][\w.]*):[A-Za-z_][\w.]*", re.I)
+
+
+def names_a_model(text: str) -> bool:
+    return _squeezed(text) in _SPELLINGS or bool(_LIBRARY_FORM.fullmatch(text) or _FACTORY_FORM.fullmatch(text))
+
+
+def resolve(text: str) -> ModelRecord:
+    if record := _SPELLINGS.get(_squeezed(text)):
+        if text != record.name:
+            warn(f"{text} is read as {record.name}")
+        return record
+    if found := _LIBRARY_FORM.fullmatch(text):
+        return _from_library(found[1].lower(), found[2])
+    if _FACTORY_FORM.fullmatch(text):
+        return ModelRecord(text, "factory", text, registered=False)
+    raise BadInput(
+        f"unknown model {text!r}.{suggestion(text)} `zoo list` shows the names; "
+        "other models are timm:NAME, torchvision:NAME, hf:ORG/REPO or file.py:function."
+    )
+
+
+def suggestion(text: str, known: list[str] | None = None) -> str:
+    names = {_squeezed(name): name for name in known or ()} or {key: item.name for key, item in _SPELLINGS.items()}
+    nearest = dict.fromkeys(names[key] for key in difflib.get_close_matches(_squeezed(text), names, 4))
+    return f" Did you mean {' or '.join(list(nearest)[:3])}?" if nearest else ""
+
+
+def _from_library(library: str, name: str) -> ModelRecord:
+    for record in REGISTRY.values():
+        if (record.library, record.architecture) == (library, name):
+            return record
+    if library == "hf":
+        repo, _, revision = name.partition("@")
+        return ModelRecord(f"hf:{name}", "hf", repo, HubFile(repo, revision or None), registered=False)
+    return ModelRecord(f"{library}:{name}", "timm" if library == "timm" else "torchvision", name, registered=False)

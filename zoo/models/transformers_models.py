@@ -1,0 +1,150 @@
+"""Models of the transformers library. Only classes that ship with it are built: a repo's own code never runs."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from zoo.checkpoints.checkpoint import Checkpoint, listing
+from zoo.checkpoints.reading import open_path
+from zoo.errors import BadInput, Unavailable, blaming, warn
+from zoo.models import hub
+from zoo.models.fitting import Fit
+from zoo.models.matching import Mismatch
+from zoo.models.records import HubFile, ModelRecord
+from zoo.models.torch_state import from_state_dict, to_state_dict
+
+try:
+    import transformers
+except ImportError:
+    raise Unavailable("hub models need transformers: install zoo with the extra `text`") from None
+
+
+def construct(record: ModelRecord, arguments: Mapping[str, Any]) -> nn.Module:
+    model_class, config = _class_and_config(record, arguments)
+    with _quiet():
+        module: nn.Module = model_class._from_config(config, dtype=torch.float32)
+    return module
+
+
+def load(record: ModelRecord, path: Path, arguments: Mapping[str, Any]) -> nn.Module:
+    model_class, config = _class_and_config(record, arguments)
+    with open_path(path) as checkpoint:
+        module, missing, unused = _from_weights(model_class, config, checkpoint)
+    if missing:
+        raise Mismatch(f"the weights of {record.name} lack, or have another shape for: {listing(missing)}")
+    if unused:
+        warn(f"{model_class.__name__} has no use for these of the repo's tensors: {listing(unused)}")
+    return module
+
+
+def fit_saved_names(checkpoint: Checkpoint, module: Any, by_name: Mismatch) -> Fit:
+    """transformers saves some models under other names than their modules have, and knows the way back."""
+    try:
+        loaded, missing, unused = _from_weights(type(module), module.config, checkpoint)
+    except BadInput:
+        raise by_name from None
+    if missing or unused:
+        heads = {tensor.shape[0] for name, tensor in checkpoint.items() if name in missing and tensor.shape}
+        if not unused and len(heads) == 1:
+            by_name.class_count = heads.pop()
+        raise by_name
+    own = from_state_dict(loaded.state_dict())
+    return Fit(loaded, replace(checkpoint, entries=own.entries, module_metadata=own.module_metadata))
+
+
+def tokenizer(record: ModelRecord) -> Any:
+    """None where the repo has none."""
+    try:
+        found = _companion(record, transformers.AutoTokenizer)
+    except BadInput:
+        return None
+    if len(found) <= len(found.all_special_tokens):  # With no files, transformers makes up an empty one.
+        return None
+    if found.pad_token is None:
+        found.pad_token = found.eos_token or found.convert_ids_to_tokens(0)
+    return found
+
+
+def image_processor(record: ModelRecord) -> Any:
+    try:
+        return _companion(record, transformers.AutoImageProcessor)
+    except BadInput:
+        return None
+
+
+def _companion(record: ModelRecord, loader: Any) -> Any:
+    revision = record.weights.revision if isinstance(record.weights, HubFile) else None
+    with _quiet(), blaming(f"can't load the preprocessing of {record.name}"):
+        return loader.from_pretrained(record.architecture, revision=revision, trust_remote_code=False)
+
+
+def _class_and_config(record: ModelRecord, arguments: Mapping[str, Any]) -> tuple[Any, Any]:
+    path = Path(record.architecture, "config.json")
+    if isinstance(record.weights, HubFile) and not path.parent.is_dir():
+        path = hub.fetch(replace(record.weights, filename="config.json", sha256=None))
+    with blaming(f"can't read the config of {record.name}"):
+        settings = json.loads(path.read_bytes())
+        class_name = (settings.get("architectures") or [""])[0]
+    if "architecture" in settings and "pretrained_cfg" in settings:
+        raise BadInput(f"{record.name} is a timm model: use timm:{record.architecture.rpartition('/')[2]}")
+    if "quantization_config" in settings:
+        raise BadInput(f"{record.name} is already quantized by another library. Use its float original.")
+    with _quiet(), blaming(f"can't build {record.name}"):
+        model_class = getattr(transformers, class_name, None) if class_name else None
+        if not class_name and settings.get("model_type") in transformers.CONFIG_MAPPING:
+            model_class = transformers.MODEL_MAPPING[transformers.CONFIG_MAPPING[settings["model_type"]]]
+        if not (isinstance(model_class, type) and issubclass(model_class, transformers.PreTrainedModel)):
+            raise BadInput(
+                f"{record.name} needs the class {class_name or settings.get('model_type')!r}, which is not part of "
+                "transformers. zoo never runs remote code from a repo: build the model in a factory of your own."
+            )
+        config = model_class.config_class.from_dict(_without_kernels(settings))
+        for name, value in {"use_cache": False, **arguments}.items():
+            name = "num_labels" if name == "num_classes" else name
+            if hasattr(config, name):
+                setattr(config, name, value)
+            elif name in arguments:
+                raise BadInput(f"the config of {record.name} has no setting {name!r}")
+    return model_class, config
+
+
+def _without_kernels(settings: Any) -> Any:
+    """An attention or experts implementation may name a hub repo of code, which transformers would fetch and run."""
+    if not isinstance(settings, dict):
+        return settings
+    return {key: _without_kernels(value) for key, value in settings.items() if "_implementation" not in key}
+
+
+def _from_weights(model_class: Any, config: Any, checkpoint: Checkpoint) -> tuple[nn.Module, list[str], list[str]]:
+    state = to_state_dict(checkpoint)
+    with _quiet(), blaming(f"can't load the weights into {model_class.__name__}"):
+        module, found = model_class.from_pretrained(
+            None,
+            config=config,
+            state_dict=state,
+            dtype=torch.float32,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+        )
+    missing = [*found["missing_keys"], *(entry[0] for entry in found["mismatched_keys"])]
+    return module, sorted(missing), sorted(found["unexpected_keys"])
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    logging = transformers.utils.logging
+    level, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        if had_bars:
+            logging.enable_progress_bar()
