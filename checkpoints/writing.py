@@ -75,7 +75,7 @@ def _write_verified(
                     advance(len(chunk))
                     yield chunk
             except BadInput as error:
-                raise BadInput(f"{error} (tensor {name!r})") from error
+                raise BadInput(str(error) if str(error).startswith(name + " ") else f"{error} (tensor {name!r})") from error
             written[name] = digest.hexdigest()
 
         return replace(tensor, stream=stream)

@@ -33,6 +33,14 @@ Inputs = Annotated[
     str | None, Option("--inputs", metavar="FILE", help="A tensor file with the model's inputs, and optionally labels.")
 ]
 Device = Annotated[str, Option("--device", metavar="auto|cpu|gpu|cuda:N", help="Where to run.")]
+MinSnr = Annotated[
+    float | None,
+    Option("--min-snr", metavar="DB", help="The floor for a lossy file. Default: 20 for int8, 25 for bf16, 40 for fp16."),
+]
+MinAgreement = Annotated[
+    float | None, Option("--min-agreement", metavar="SHARE", help="The floor for top-1 agreement. Default: 0.5.")
+]
+Source = Annotated[str, Argument(metavar="SOURCE", help="A MODEL, a file, a shard index, a folder or a URL.")]
 
 
 def parse_shape(text: str | None) -> tuple[int, ...] | None:

@@ -10,6 +10,8 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import errors
 
+from huggingface_hub.utils import disable_progress_bars
+
 from zoo.errors import BadInput, Unavailable, brief
 from zoo.models.download import sha256_of
 from zoo.models.records import HubFile
@@ -60,7 +62,7 @@ def fetch_weights(file: HubFile) -> Path:
 @contextmanager
 def hub_errors(repo: str, filename: str) -> Iterator[None]:
     if not sys.stderr.isatty():
-        huggingface_hub.utils.disable_progress_bars()
+        disable_progress_bars()
     try:
         yield
     except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled) as error:

@@ -1,0 +1,53 @@
+import json
+from typing import Annotated, Any
+
+from typer import Option
+
+from zoo.cli import options
+from zoo.cli.output import human_size, say, say_json, say_table
+
+
+def command(
+    source: options.Source,
+    key: options.Key = None,
+    quick: Annotated[bool, Option("--quick", help="Read only the headers, and check no checksums.")] = False,
+    as_json: options.Json = False,
+) -> int:
+    """Show a checkpoint's format, tensors, ties, quantization and provenance."""
+    from zoo.pipeline.describe import describe_source
+
+    found = describe_source(source, key, quick)
+    if as_json:
+        say_json(found)
+        return 0
+    rows = [(item["name"], item["dtype"], list(item["shape"]), _scaling(item["quantization"])) for item in found["tensors"]]
+    columns = 4 if any(row[3] for row in rows) else 3
+    say_table(("tensor", "dtype", "shape", "quantization")[:columns], (row[:columns] for row in rows))
+    made = found["provenance"] or {}
+    summary = {
+        "format": found["format"] + (f", {len(found['files'])} files" if len(found["files"]) > 1 else ""),
+        "tensors": f"{found['tensor_count']:,}, with {found['values']:,} values in {human_size(found['bytes'])}",
+        "dtypes": ", ".join(f"{count} {dtype}" for dtype, count in found["dtypes"].items()),
+        "checksums": "verified" if found["checksums_verified"] else "",
+        "weights under": found["key"],
+        "other sets": ", ".join(found["other_sets"]),
+        "tied": "; ".join(" = ".join(group) for group in found["ties"]),
+        "other entries": ", ".join(found["other_entries"]),
+        "metadata": ", ".join(f"{name}={value[:80]}" for name, value in found["metadata"].items()),
+        "made from": made and f"{made.get('source')} ({made.get('hash')}) by zoo {made.get('zoo')}",
+        "with options": made.get("options") and json.dumps(made["options"]),
+    }
+    say()
+    for label, text in summary.items():
+        if text:
+            say(f"{label + ':':15}{text}")
+    return 0
+
+
+def _scaling(quantization: dict[str, Any] | None) -> str:
+    if quantization is None:
+        return ""
+    scale, zero_point, axis = quantization["scale"], quantization["zero_point"], quantization["axis"]
+    if axis is None:
+        return f"scale {scale:.6g}, zero point {zero_point}"
+    return f"per channel on axis {axis}" + (f", scales {min(scale):.3g} to {max(scale):.3g}" if scale else "")

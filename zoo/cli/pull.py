@@ -1,0 +1,15 @@
+from zoo.cli import options
+from zoo.cli.output import say, say_json
+
+
+def command(model: options.Model, as_json: options.Json = False) -> int:
+    """Download a model's weights, verify them, and print their path."""
+    from zoo.models import pretrained, registry
+
+    record = pretrained.completed(registry.resolve(model))
+    path = pretrained.pull(record)
+    if as_json:
+        say_json({"model": record.name, "path": str(path)})
+    else:
+        say(str(path))
+    return 0

@@ -1,0 +1,72 @@
+"""Converts a SOURCE to a file, and hands it over only once it has been read back."""
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from zoo.checkpoints import atomic, table, writing
+from zoo.checkpoints.checkpoint import Checkpoint
+from zoo.checkpoints.paths import index_path
+from zoo.errors import BadInput, from_os_error, warn
+from zoo.models import sources
+from zoo.models.sources import Source
+from zoo.pipeline.conversion import Conversion, ConvertOptions
+from zoo.pipeline.origin import Origin, open_origin
+
+
+def convert_checkpoint(source: Source, dest: Source, **options: Any) -> Conversion:
+    """Takes the options of `zoo convert` as keywords, such as dtype="fp16", quantize="int8-weights" or force=True."""
+    given = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in options.items()}
+    asked, path = ConvertOptions(**given), Path(dest).expanduser()
+    result = Conversion(table.output_format(path, asked.to))
+    is_model = sources.is_model(source)
+    if (is_model and asked.model) or (asked.checkpoint and not is_model):
+        raise BadInput("give a file with --model MODEL, or a model with --checkpoint FILE, not two of one kind.")
+    model, file = (str(source), asked.checkpoint) if is_model else (asked.model, source)
+    asked.refuse_unused(result.format, has_model=model is not None)
+    try:
+        for target in [path, index_path(path)] if asked.shard_size else [path]:
+            atomic.check_destination(target, asked.force)
+        with ExitStack() as opened:
+            origin = open_origin(model, file, asked, opened)
+            atomic.check_destination(path, asked.force, origin.weights.paths)
+            result.mapping, result.notes = origin.mapping, origin.notes
+            result.source_bytes = sum(tensor.nbytes for tensor in set(origin.weights.values()))
+            if result.format == table.ONNX:
+                from zoo.pipeline.convert_onnx import convert_to_onnx
+
+                convert_to_onnx(origin, path, asked, result)
+            else:
+                _convert_weights(origin, path, asked, result)
+    except OSError as error:
+        raise from_os_error(error) from error
+    return result
+
+
+def _convert_weights(origin: Origin, dest: Path, asked: ConvertOptions, result: Conversion) -> None:
+    weights: Checkpoint = origin.weights
+    approve: Callable[[Path], None] = lambda staged: None  # noqa: E731
+    if asked.quantize:
+        from zoo.pipeline.quantize_weights import quantize_weights
+
+        weights, approve = quantize_weights(origin, asked, result)
+    elif asked.dtype:
+        from zoo.converters import cast, patterns
+
+        weights = cast.cast(weights, asked.dtype, patterns.spared(asked.keep_float, weights))
+    if origin.weights.format == table.ONNX:
+        warn("these are the graph's initializers. An exporter may have renamed, transposed or folded the weights")
+    result.files = writing.save(
+        weights,
+        dest,
+        result.format,
+        origin.provenance,
+        force=asked.force,
+        drop_tied=asked.drop_tied,
+        shard_size=int(asked.shard_size) if asked.shard_size else None,
+        approve=approve,
+    )
+    result.tensors = len(weights)
+    result.checks.append("read back: every tensor has the bytes that were meant")

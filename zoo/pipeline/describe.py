@@ -1,0 +1,84 @@
+"""What `zoo inspect` and `zoo list` show, as plain data."""
+
+from collections import Counter
+from fnmatch import fnmatch
+from typing import Any
+
+from zoo.checkpoints import notes
+from zoo.checkpoints.checkpoint import Checkpoint
+from zoo.checkpoints.pickles.weights import WHOLE_FILE, SeveralSets
+from zoo.checkpoints.tensor import Tensor
+from zoo.errors import BadInput, warn
+from zoo.pipeline.load import open_checkpoint
+from zoo.progress import progress
+
+
+def describe_source(source: str, key: str | None, quick: bool) -> dict[str, Any]:
+    try:
+        checkpoint = open_checkpoint(source, key=key)
+    except SeveralSets as error:
+        warn(f"{error} All of them are shown.")
+        checkpoint = open_checkpoint(source, key=WHOLE_FILE)
+    with checkpoint:
+        distinct = {tensor: name for name, tensor in checkpoint.items()}
+        verified = checkpoint.checksummed and not quick
+        if verified:
+            _read_through(distinct)
+        return {
+            "format": checkpoint.format,
+            "files": [str(path) for path in checkpoint.paths],
+            "key": checkpoint.key,
+            "other_sets": checkpoint.other_sets,
+            "tensor_count": len(checkpoint),
+            "values": sum(tensor.size for tensor in distinct),
+            "bytes": sum(tensor.nbytes for tensor in distinct),
+            "dtypes": dict(Counter(tensor.dtype for tensor in checkpoint.values())),
+            "ties": checkpoint.ties,
+            "checksums_verified": verified,
+            "provenance": checkpoint.provenance,
+            "metadata": checkpoint.metadata,
+            "other_entries": _other_entries(checkpoint),
+            "tensors": [_describe_tensor(name, tensor) for name, tensor in checkpoint.items()],
+        }
+
+
+def describe_models(pattern: str) -> list[dict[str, Any]]:
+    from zoo.models import pretrained, registry
+    from zoo.validate import records
+
+    wildcard = pattern.lower() if set(pattern) & set("*?[") else f"*{pattern.lower()}*"
+    return [
+        {
+            "name": record.name,
+            "library": "zoo" if record.library == "factory" else record.library,
+            "input_shape": record.input_shape,
+            "public_weights": record.weights is not None,
+            "cached": pretrained.is_cached(record),
+            "recorded_on": records.recorded_devices(record.name),
+            "aliases": [alias for alias in record.aliases if alias != record.name],
+        }
+        for record in registry.REGISTRY.values()
+        if any(fnmatch(name.lower(), wildcard) for name in (record.name, *record.aliases))
+    ]
+
+
+def _read_through(tensors: dict[Tensor, str]) -> None:
+    with progress("checking", sum(tensor.nbytes for tensor in tensors), in_bytes=True) as advance:
+        for tensor, name in tensors.items():
+            try:
+                for chunk in tensor.stream():
+                    advance(len(chunk))
+            except BadInput as error:
+                raise BadInput(f"{error} (tensor {name!r})") from error
+
+
+def _other_entries(checkpoint: Checkpoint) -> dict[str, Any]:
+    return {key: notes.describe(entry) for key, entry in checkpoint.entries.items() if key not in checkpoint}
+
+
+def _describe_tensor(name: str, tensor: Tensor) -> dict[str, Any]:
+    described: dict[str, Any] = {"name": name, "dtype": tensor.dtype, "shape": tensor.shape, "quantization": None}
+    if scaling := tensor.quantization:
+        scale, zero_point = scaling.scale.numpy().tolist(), scaling.zero_point.numpy().tolist()
+        described["quantization"] = {"axis": scaling.axis, "scale": scale, "zero_point": zero_point}
+    return described
