@@ -43,7 +43,9 @@ def open_file(path: Path, key: str | None = None, as_shard: bool = False) -> Che
             raise BadInput(table.explain(head))
         if as_shard and reader.name == "shards":
             raise BadInput("it is JSON where a shard should be; perhaps a server's error message")
-        checkpoint: Checkpoint = on_failure.enter_context(table.format_module(reader.module).read(FileRegion(file), key))
+        checkpoint: Checkpoint = on_failure.enter_context(
+            table.format_module(reader.module).read(FileRegion(file), key)
+        )
         checkpoint.files.insert(0, file)
         checkpoint.format = checkpoint.format or reader.name
         if key is not None and checkpoint.key is None:
@@ -106,7 +108,9 @@ def _only_checkpoint_in(folder: Path) -> Path:
     found = found or [path for path in formats if path.suffix.lower() in _WEIGHT_SUFFIXES][:1]
     if len(found) != 1:
         names = listing([path.name for path in found], 12)
-        raise BadInput(f"{folder} holds several checkpoints: {names}. Name one." if found else f"{folder} holds no checkpoint")
+        raise BadInput(
+            f"{folder} holds several checkpoints: {names}. Name one." if found else f"{folder} holds no checkpoint"
+        )
     return found[0]
 
 

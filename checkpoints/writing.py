@@ -47,7 +47,9 @@ def save(
                 _write_verified(checkpoint, folder / dest.name, format, provenance, drop_tied, advance)
                 names = [dest.name]
             else:
-                names = _write_shards(checkpoint, folder / dest.name, format, provenance, drop_tied, shard_size, advance)
+                names = _write_shards(
+                    checkpoint, folder / dest.name, format, provenance, drop_tied, shard_size, advance
+                )
         approve(folder / names[0])
         with atomic.locked(dest.parent):
             check_targets()
@@ -75,7 +77,9 @@ def _write_verified(
                     advance(len(chunk))
                     yield chunk
             except BadInput as error:
-                raise BadInput(str(error) if str(error).startswith(name + " ") else f"{error} (tensor {name!r})") from error
+                raise BadInput(
+                    str(error) if str(error).startswith(name + " ") else f"{error} (tensor {name!r})"
+                ) from error
             written[name] = digest.hexdigest()
 
         return replace(tensor, stream=stream)
@@ -127,7 +131,9 @@ def _write_shards(
     groups = _split({key: entry for key, entry in checkpoint.entries.items() if key not in dropped}, shard_size)
     weight_map: dict[str, str] = {}
     for number, entries in enumerate(groups, 1):
-        shard = replace(checkpoint, entries=entries, module_metadata=checkpoint.module_metadata if number == 1 else None)
+        shard = replace(
+            checkpoint, entries=entries, module_metadata=checkpoint.module_metadata if number == 1 else None
+        )
         _write_verified(shard, base, format, provenance, False, advance)
         with open(base, "rb") as file:
             tag = hash_chunks(iter(lambda: file.read(1 << 20), b""))[:8]

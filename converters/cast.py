@@ -18,7 +18,9 @@ def cast(checkpoint: Checkpoint, dtype: str, keep: Collection[str] = ()) -> Chec
     """Integers stay as they are. A value that the new type can't hold is an error when it is read."""
     kept = {checkpoint[name] for name in keep}
     names = {name for name, tensor in checkpoint.items() if tensor in kept}
-    return dequantize(checkpoint).mapped(lambda name, tensor: tensor if name in names else cast_tensor(name, tensor, dtype))
+    return dequantize(checkpoint).mapped(
+        lambda name, tensor: tensor if name in names else cast_tensor(name, tensor, dtype)
+    )
 
 
 def cast_tensor(name: str, tensor: Tensor, dtype: str) -> Tensor:

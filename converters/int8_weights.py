@@ -53,7 +53,9 @@ def quantize_tensor(name: str, tensor: Tensor, axis: int = 0) -> Tensor:
 
 def snr_db(original: Tensor, changed: Tensor) -> float:
     signal = noise = 0.0
-    for (_, exact), (_, rounded) in zip(arrays.blocks(original), arrays.blocks(arrays.dequantized(changed)), strict=True):
+    for (_, exact), (_, rounded) in zip(
+        arrays.blocks(original), arrays.blocks(arrays.dequantized(changed)), strict=True
+    ):
         wide = exact.astype(np.float64)
         signal += float(np.square(wide).sum())
         noise += float(np.square(wide - rounded).sum())

@@ -11,12 +11,12 @@ def spared(patterns: Sequence[str], names: Iterable[str]) -> set[str]:
     """A pattern names a tensor, a layer, or a module and all inside it. One that names nothing is a mistake."""
     names, found = list(names), set()
     for pattern in patterns:
-        matches = {name for name in names if _covers(pattern, name)}
+        matches = {name for name in names if covers(pattern, name)}
         if not matches:
             raise BadInput(f"--keep-float {pattern!r} matches no layer.{suggestion(pattern, names[:5000])}")
         found |= matches
     return found
 
 
-def _covers(pattern: str, name: str) -> bool:
+def covers(pattern: str, name: str) -> bool:
     return name == pattern or any(fnmatchcase(name, pattern + rest) for rest in ("", ".*", "/*"))

@@ -109,7 +109,9 @@ def _filled(name: str, kind: str, given: dict[str, Any]) -> Tensor:
     tensor = Tensor.of_bytes(dtype, shape, raw) if raw else computed(dtype, shape, lambda: np.array(numbers))
     if kind.startswith("Int8"):
         scale = given["Y_scale"].f if "Y_scale" in given else 1.0
-        return tensor.quantized(Quantization.per_tensor(scale, given["Y_zero_point"].i if "Y_zero_point" in given else 0))
+        return tensor.quantized(
+            Quantization.per_tensor(scale, given["Y_zero_point"].i if "Y_zero_point" in given else 0)
+        )
     return tensor
 
 

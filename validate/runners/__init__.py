@@ -1,1 +1,1 @@
-"""A runner runs a model on a batch and returns named tensors."""
+"""One class for each way to run a model."""

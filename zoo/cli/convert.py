@@ -38,36 +38,10 @@ def command(
     as_json: options.Json = False,
 ) -> int:
     """Convert or quantize weights, and check the result before it gets its name."""
+    keywords = options.as_keywords(locals(), leave_out=("source", "dest")) | {"keep_float": keep_float or ()}
     from zoo.pipeline.convert import convert_checkpoint
 
-    result = convert_checkpoint(
-        source,
-        dest,
-        to=to,
-        dtype=dtype,
-        quantize=quantize,
-        keep_float=keep_float or (),
-        min_snr=min_snr,
-        min_agreement=min_agreement,
-        reduce_range=reduce_range,
-        model=model,
-        checkpoint=checkpoint,
-        map_file=map_file,
-        key=key,
-        strip_prefix=strip_prefix,
-        drop_tied=drop_tied,
-        shard_size=shard_size,
-        opset=opset,
-        device=device,
-        model_args=options.parse_model_args(model_arg),
-        random_weights=random_weights,
-        seed=seed,
-        input_shape=options.parse_shape(input_shape),
-        batch_size=batch_size,
-        data=data,
-        inputs=inputs,
-        force=force,
-    )
+    result = convert_checkpoint(source, dest, **keywords)
     if as_json:
         say_json(result.to_dict())
         return 0
@@ -77,7 +51,9 @@ def command(
         say(f"note: {note}")
     quality = result.quality
     if quality and quality.tensor_snr_db:
-        say_table(("tensor", "signal to noise"), ((name, f"{snr:.1f} dB") for name, snr in quality.tensor_snr_db.items()))
+        say_table(
+            ("tensor", "signal to noise"), ((name, f"{snr:.1f} dB") for name, snr in quality.tensor_snr_db.items())
+        )
     more = f" and {len(result.files) - 1} more beside it" if len(result.files) > 1 else ""
     before = f" (the source's tensors: {human_size(result.source_bytes)})" if quantize or dtype else ""
     say(f"wrote {result.files[0]}{more}: {result.format}, {result.tensors} tensors, {human_size(result.bytes)}{before}")

@@ -20,7 +20,9 @@ def command(
     if as_json:
         say_json(found)
         return 0
-    rows = [(item["name"], item["dtype"], list(item["shape"]), _scaling(item["quantization"])) for item in found["tensors"]]
+    rows = [
+        (item["name"], item["dtype"], list(item["shape"]), _scaling(item["quantization"])) for item in found["tensors"]
+    ]
     columns = 4 if any(row[3] for row in rows) else 3
     say_table(("tensor", "dtype", "shape", "quantization")[:columns], (row[:columns] for row in rows))
     made = found["provenance"] or {}

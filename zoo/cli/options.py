@@ -2,7 +2,7 @@
 
 import ast
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -20,9 +20,10 @@ Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Force = Annotated[bool, Option("--force", help="Replace an existing file.")]
 Checkpoint = Annotated[str | None, Option("--checkpoint", metavar="FILE", help="Weights to use in place of MODEL's.")]
 Key = Annotated[str | None, Option("--key", metavar="NAME", help="Which set of weights to take from the file.")]
-MapFile = Annotated[str | None, Option("--map", metavar="FILE", help="TOML: \"file's layer\" = \"model's layer\".")]
+MapFile = Annotated[str | None, Option("--map", metavar="FILE", help='TOML: "file\'s layer" = "model\'s layer".')]
 ModelArgs = Annotated[
-    list[str] | None, Option("--model-arg", metavar="NAME=VALUE", help="An argument for the model's builder. Repeatable.")
+    list[str] | None,
+    Option("--model-arg", metavar="NAME=VALUE", help="An argument for the model's builder. Repeatable."),
 ]
 RandomWeights = Annotated[bool, Option("--random-weights", help="Seeded random weights in place of pretrained ones.")]
 Seed = Annotated[int, Option("--seed", metavar="N", min=0, max=2**32 - 1, help="Seed of random weights and batches.")]
@@ -35,12 +36,52 @@ Inputs = Annotated[
 Device = Annotated[str, Option("--device", metavar="auto|cpu|gpu|cuda:N", help="Where to run.")]
 MinSnr = Annotated[
     float | None,
-    Option("--min-snr", metavar="DB", help="The floor for a lossy file. Default: 20 for int8, 25 for bf16, 40 for fp16."),
+    Option(
+        "--min-snr", metavar="DB", help="The floor for a lossy file. Default: 20 for int8, 25 for bf16, 40 for fp16."
+    ),
 ]
 MinAgreement = Annotated[
     float | None, Option("--min-agreement", metavar="SHARE", help="The floor for top-1 agreement. Default: 0.5.")
 ]
 Source = Annotated[str, Argument(metavar="SOURCE", help="A MODEL, a file, a shard index, a folder or a URL.")]
+Candidate = Annotated[
+    str | None,
+    Option("--candidate", metavar="FILE", help="Weights, an ONNX file or a factory to use in MODEL's place."),
+]
+Checks = Annotated[str, Option("--checks", metavar="LIST", help="inference, training, or both.")]
+Precision = Annotated[str, Option("--precision", metavar="NAME", help="fp32, tf32, bf16 or fp16.")]
+Algorithms = Annotated[str, Option("--algorithms", metavar="NAME", help="reproducible or fastest.")]
+Executor = Annotated[
+    str,
+    Option(
+        "--executor",
+        metavar="NAME",
+        help="eager, channels-last, export, compile, recompute, data-parallel or onnxruntime.",
+    ),
+]
+Exact = Annotated[bool, Option("--exact", help="Also demand the same bits as the eager run on this device.")]
+Optimizer = Annotated[
+    str, Option("--optimizer", metavar="adam:lr=1e-3", help="sgd, adam, adamw, adagrad or adadelta, with options.")
+]
+Steps = Annotated[int, Option("--steps", metavar="N", help="How many training steps.")]
+FreezeNorm = Annotated[bool, Option("--freeze-norm", help="Train with batch norm's statistics frozen.")]
+Record = Annotated[bool, Option("--record", help="Measure several seeds, and write the limits to MODEL.toml.")]
+Tolerances = Annotated[
+    str | None, Option("--tolerances", metavar="DIR", help="The folder of records. Default: ./tolerances.")
+]
+Expect = Annotated[
+    str | None, Option("--expect", metavar="FILE", help="The logits or output that --inputs should give.")
+]
+Out = Annotated[str | None, Option("--out", metavar="DIR", help="Write results.json, junit.xml and report.html here.")]
+
+
+def as_keywords(given: Mapping[str, Any], leave_out: Iterable[str] = ()) -> dict[str, Any]:
+    """A command's parameters as the library's keywords. Call it first, with `locals()`."""
+    keywords = {name: value for name, value in given.items() if name not in (*leave_out, "as_json", "model_arg")}
+    return keywords | {
+        "model_args": parse_model_args(given["model_arg"]),
+        "input_shape": parse_shape(given["input_shape"]),
+    }
 
 
 def parse_shape(text: str | None) -> tuple[int, ...] | None:
@@ -63,7 +104,3 @@ def parse_model_args(pairs: Iterable[str] | None) -> dict[str, Any]:
         except (ValueError, SyntaxError):
             arguments[name] = text
     return arguments
-
-
-def parse_list(text: str) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(item.strip().lower() for item in text.split(",") if item.strip()))

@@ -60,6 +60,18 @@ class Batch:
         size = self.size
         return self.mapped(lambda tensor: tensor[which] if tensor.shape[:1] == (size,) else tensor)
 
+    def resized(self, size: int) -> "Batch":
+        """Samples repeat where there are too few."""
+        return self.rows([index % self.size for index in range(size)])
+
+    @property
+    def length(self) -> int:
+        """Of a batch of tokens."""
+        return next((tensor.shape[1] for tensor in self.tensors.values() if tensor.ndim == 2), 0)
+
+    def shortened(self, tokens: int) -> "Batch":
+        return self.mapped(lambda held: held[:, : max(held.shape[1] - tokens, 1)] if held.ndim == 2 else held)
+
     def pieces(self, size: int) -> Iterator["Batch"]:
         return (self.rows(slice(start, start + size)) for start in range(0, self.size, size))
 

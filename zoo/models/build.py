@@ -62,12 +62,13 @@ def fit_checkpoint(record: ModelRecord, checkpoint: Checkpoint, options: ModelOp
     """The class count of a fine-tuned head is read from the file."""
     argument = _class_count_argument(record)
     try:
-        return _fit(record, checkpoint, construct(record, options), options)
+        return fit_module(record, checkpoint, construct(record, options), options.map_file)
     except Mismatch as error:
         if not (error.class_count and argument) or argument in options.model_args:
             raise
         try:
-            fitted = _fit(record, checkpoint, construct(record, options, {argument: error.class_count}), options)
+            resized = construct(record, options, {argument: error.class_count})
+            fitted = fit_module(record, checkpoint, resized, options.map_file)
         except BadInput:
             raise error from None
         fitted.notes.append(f"the file's head has {error.class_count} classes, so the model is built with as many")
@@ -84,11 +85,11 @@ def construct(record: ModelRecord, options: ModelOptions, more_arguments: dict[s
     return module
 
 
-def _fit(record: ModelRecord, checkpoint: Checkpoint, module: nn.Module, options: ModelOptions) -> Fit:
+def fit_module(record: ModelRecord, checkpoint: Checkpoint, module: nn.Module, map_file: str | None) -> Fit:
     try:
-        return fit(checkpoint, module, options.map_file)
+        return fit(checkpoint, module, map_file)
     except Mismatch as error:
-        if record.library != "hf" or error.class_count or options.map_file:
+        if record.library != "hf" or error.class_count or map_file:
             raise
         from zoo.models import transformers_models
 

@@ -75,7 +75,9 @@ def calibration_and_test(model: Model, options: BatchOptions, calibrates: bool) 
             raise BadInput(f"{options.data or options.inputs} has one sample: calibrating and measuring need one each")
         parts = order[held_out : held_out + CALIBRATION_SAMPLES], order[:held_out]
         test = Samples(dataset.load(parts[1]), f"{len(parts[1])} {dataset.description}")
-        return (Samples(dataset.load(parts[0]), f"{len(parts[0])} other {dataset.description}") if calibrates else None), test
+        return (
+            Samples(dataset.load(parts[0]), f"{len(parts[0])} other {dataset.description}") if calibrates else None
+        ), test
     encoder = Encoder(model, options.input_shape)
     if encoder.tokenizer is not None:
         lines = shipped_sentences()
@@ -154,6 +156,8 @@ def _folder(folder: Path, encoder: Encoder) -> Dataset:
             batch = encoder.sentences([items[index][1] for index in chosen], "data")
         else:
             batch = encoder.images([images.read_image(items[index][0]) for index in chosen], "data")
-        return replace(batch, labels=torch.tensor([classes.index(places[at][0]) for at in chosen]) if labelled else None)
+        return replace(
+            batch, labels=torch.tensor([classes.index(places[at][0]) for at in chosen]) if labelled else None
+        )
 
     return Dataset(len(items), load, f"{what} of {sources.label(folder)}", len(classes) if labelled else None)

@@ -60,7 +60,9 @@ def published_state(record: "ModelRecord", options: ModelOptions) -> Checkpoint 
     from zoo.models import pretrained
 
     as_published = not (options.checkpoint or options.model_args or options.random_weights)
-    return open_path(pretrained.pull(record)) if as_published and record.registered and record.library == "timm" else None
+    return (
+        open_path(pretrained.pull(record)) if as_published and record.registered and record.library == "timm" else None
+    )
 
 
 def _model_weights(name: str) -> Checkpoint:

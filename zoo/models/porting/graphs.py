@@ -37,7 +37,9 @@ def _from_symbol(path: Path) -> dict[str, NormSettings]:
             given = node.get("param", {}) | node.get("attr", {}) | node.get("attrs", {})
             # The graph leaves out what is at the operator's defaults.
             fixed = str(given.get("fix_gamma", "True")).lower() in ("true", "1")
-            found[split_name(nodes[node["inputs"][1][0]]["name"])[0]] = NormSettings(float(given.get("eps", 1e-3)), fixed)
+            found[split_name(nodes[node["inputs"][1][0]]["name"])[0]] = NormSettings(
+                float(given.get("eps", 1e-3)), fixed
+            )
     return found
 
 

@@ -115,7 +115,9 @@ def _as_counted(layers: list[Layer], file_is_in_order: bool) -> list[Layer]:
     for layer in layers:
         tokens = re.findall(r"\d+|[^\W\d_]+", layer.name)
         keys[layer.name] = [
-            (0, int(token)) if token.isdecimal() else (1, first_seen.setdefault(tuple(tokens[: at + 1]), len(first_seen)))
+            (0, int(token))
+            if token.isdecimal()
+            else (1, first_seen.setdefault(tuple(tokens[: at + 1]), len(first_seen)))
             for at, token in enumerate(tokens)
         ]
     counted = sorted(layers, key=lambda layer: keys[layer.name])
@@ -130,7 +132,11 @@ def _as_counted(layers: list[Layer], file_is_in_order: bool) -> list[Layer]:
 def _map_to_fill_in(theirs: dict[str, Layer], pairs: Pairs, undecided: dict[str, list[str]]) -> str:
     lines = [
         f"{json.dumps(name, ensure_ascii=False)} = "
-        + (json.dumps(pairs[name]) if name in pairs else f'""  # {layer.signature}: one of {", ".join(undecided[name])}')
+        + (
+            json.dumps(pairs[name])
+            if name in pairs
+            else f'""  # {layer.signature}: one of {", ".join(undecided[name])}'
+        )
         for name, layer in theirs.items()
     ]
     return (

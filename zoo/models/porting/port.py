@@ -98,7 +98,9 @@ def _adapt_norms(
         elif "running_var" not in layer.tensors:
             continue
         elif source in settings:
-            changes = [f"{change}, as {graph and graph.name} says" for change in _fold(layer, settings[source], epsilon)]
+            changes = [
+                f"{change}, as {graph and graph.name} says" for change in _fold(layer, settings[source], epsilon)
+            ]
         elif layer.names["running_var"].endswith("moving_var"):
             changes = [
                 "MXNet's symbol API defaults to epsilon 1e-3 and fix_gamma, and no NAME-symbol.json beside the file "

@@ -1,0 +1,1 @@
+"""Exports a module to ONNX, and makes smaller forms of the graph."""

@@ -1,0 +1,64 @@
+"""Writes a graph, and past protobuf's limit its side file, so that a kill leaves the earlier pair or the new one."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import onnx
+import xxhash
+
+from zoo.checkpoints import atomic, notes
+
+SIDE_FILE_PAST = 2**31 - 2**26  # protobuf's limit, less room for the graph itself
+_INLINE_UP_TO = 1024
+_PAGE = 4096
+
+
+def write(graph: onnx.ModelProto, path: Path) -> list[Path]:
+    """The graph's file comes first. A side file's name carries its digest, so it never replaces one in use."""
+    files = [path]
+    if sum(len(tensor.raw_data) for tensor in graph.graph.initializer) > SIDE_FILE_PAST:
+        files.append(_move_weights_out(graph, path))
+    path.write_bytes(graph.SerializeToString(deterministic=True))
+    return files
+
+
+def save(
+    graph: onnx.ModelProto, dest: Path, provenance: dict[str, Any], force: bool, approve: Callable[[Path], None]
+) -> list[Path]:
+    kept = {entry.key: entry.value for entry in graph.metadata_props}
+    onnx.helper.set_model_props(graph, kept | {"zoo": notes.dumps({}, provenance)})
+    with atomic.staging(dest) as folder:
+        names = [path.name for path in write(graph, folder / dest.name)]
+        approve(folder / dest.name)
+        with atomic.locked(dest.parent):
+            atomic.check_destination(dest, force)
+            earlier = _side_files_of(dest)
+            for name in reversed(names):
+                atomic.publish(folder / name, dest.parent / name)
+            for path in earlier:
+                if path.name not in names:
+                    path.unlink()
+    return [dest.parent / name for name in names]
+
+
+def _side_files_of(dest: Path) -> list[Path]:
+    ours = re.compile(rf"{re.escape(dest.name)}\.[0-9a-f]{{8}}\.data")
+    return [path for path in dest.parent.iterdir() if ours.fullmatch(path.name)]
+
+
+def _move_weights_out(graph: onnx.ModelProto, path: Path) -> Path:
+    unnamed, digest, places = path.with_name(path.name + ".data"), xxhash.xxh3_64(), []
+    with open(unnamed, "wb") as file:
+        for tensor in graph.graph.initializer:
+            if len(data := tensor.raw_data) > _INLINE_UP_TO:
+                file.write(bytes(-file.tell() % _PAGE))
+                places.append((tensor, file.tell(), len(data)))
+                file.write(data)
+                digest.update(data)
+    side = unnamed.rename(path.with_name(f"{path.name}.{digest.hexdigest()[:8]}.data"))
+    for tensor, offset, length in places:
+        onnx.external_data_helper.set_external_data(tensor, side.name, offset, length)
+        tensor.ClearField("raw_data")
+    return side

@@ -1,0 +1,122 @@
+"""The smaller forms of a graph that need no calibration: float16, int8 weights, and dynamic int8."""
+
+import logging
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir
+from onnx import helper, numpy_helper
+
+from zoo.checkpoints.arrays import from_array
+from zoo.converters import cast, int8_weights, patterns
+from zoo.converters.onnx import files
+from zoo.errors import BadInput, blaming
+
+_DYNAMIC_OPERATORS = ("MatMul", "Gemm", "LSTM")
+_MASK_VALUE = 1e30  # A lone constant past this stands for infinity, and may shrink to float16's largest value.
+
+
+def spared_nodes(graph: onnx.ModelProto, keep_float: Sequence[str]) -> set[str]:
+    """The nodes that the patterns name, or whose weights they name."""
+    weights = {tensor.name for tensor in graph.graph.initializer}
+    named = patterns.spared(keep_float, [*(node.name for node in graph.graph.node), *weights])
+    return {node.name for node in graph.graph.node if node.name in named or named & weights & set(node.input)}
+
+
+def to_float16(graph: onnx.ModelProto, keep_float: Sequence[str]) -> onnx.ModelProto:
+    """Inputs and outputs stay float32."""
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    spared = spared_nodes(graph, keep_float)
+    halved = {name for node in graph.graph.node if node.name not in spared for name in node.input}
+    for tensor in graph.graph.initializer:
+        if tensor.name in halved and tensor.data_type == onnx.TensorProto.FLOAT:
+            values = numpy_helper.to_array(tensor)
+            if values.size > 1 or np.abs(values).max(initial=0) < _MASK_VALUE:
+                cast.cast_tensor(tensor.name, from_array(values), "float16").numpy()  # The converter would clip.
+    with blaming("the graph can't be made float16"):
+        converted = convert_float_to_float16(
+            graph, keep_io_types=True, disable_shape_infer=True, node_block_list=sorted(spared)
+        )
+        ordered = onnx_ir.from_proto(converted)
+        ordered.graph.sort()
+    return onnx_ir.to_proto(ordered)
+
+
+def with_int8_weights(graph: onnx.ModelProto, keep_float: Sequence[str]) -> dict[str, float]:
+    """Changes the graph in place, and returns each weight's signal-to-noise ratio."""
+    if next(item.version for item in graph.opset_import if item.domain in ("", "ai.onnx")) < 13:
+        raise BadInput("scales for each channel need a graph of opset 13 or later")
+    spared = spared_nodes(graph, keep_float)
+    users: dict[str, list[tuple[onnx.NodeProto, int]]] = {}
+    for node in graph.graph.node:
+        for position, name in enumerate(node.input):
+            users.setdefault(name, []).append((node, position))
+    ratios, nodes = {}, []
+    for stored in list(graph.graph.initializer):
+        name, uses = stored.name, users.get(stored.name, [])
+        axis = next((found for use in uses if (found := output_axis(*use, len(stored.dims))) is not None), None)
+        if axis is None or stored.data_type != onnx.TensorProto.FLOAT or any(node.name in spared for node, _ in uses):
+            continue
+        original = from_array(numpy_helper.to_array(stored))
+        quantized = int8_weights.quantize_tensor(name, original, axis)
+        ratios[name] = int8_weights.snr_db(original, quantized)
+        stored.CopyFrom(numpy_helper.from_array(quantized.numpy(), f"{name}.q_codes"))
+        scales = quantized.quantization.scale.numpy().astype(np.float32)  # type: ignore[union-attr]
+        graph.graph.initializer.append(numpy_helper.from_array(scales, f"{name}.q_scale"))
+        inputs = [f"{name}.q_codes", f"{name}.q_scale"]
+        nodes.append(helper.make_node("DequantizeLinear", inputs, [name], f"{name}/DequantizeLinear", axis=axis))
+    if not nodes:
+        raise BadInput("there is nothing to quantize: the graph has no float32 weight matrix left")
+    nodes += graph.graph.node
+    replace_items(graph.graph.node, nodes)
+    replace_items(graph.graph.input, [item for item in graph.graph.input if item.name not in ratios])
+    return ratios
+
+
+def with_dynamic_int8(graph: onnx.ModelProto, keep_float: Sequence[str], reduce_range: bool) -> onnx.ModelProto:
+    """Convolutions stay in float, where they are faster."""
+    from onnxruntime.quantization import QuantType, quantize_dynamic
+
+    spared = spared_nodes(graph, keep_float)
+    del graph.graph.value_info[:]  # The quantizer transposes weights, and then trips over their declared shapes.
+    level = logging.root.manager.disable
+    with tempfile.TemporaryDirectory(prefix="zoo-") as folder, blaming("ONNX Runtime can't quantize the graph"):
+        source, result = files.write(graph, Path(folder, "float.onnx"))[0], Path(folder, "int8.onnx")
+        logging.disable(logging.WARNING)
+        try:
+            quantize_dynamic(
+                source,
+                result,
+                op_types_to_quantize=list(_DYNAMIC_OPERATORS),
+                per_channel=True,
+                reduce_range=reduce_range,
+                weight_type=QuantType.QInt8,
+                nodes_to_exclude=[name + ending for name in spared for ending in ("", "_MatMul")],
+                use_external_data_format=True,
+            )
+        finally:
+            logging.disable(level)
+        quantized = onnx.load(result)
+    if not any(node.op_type in ("MatMulInteger", "DynamicQuantizeLSTM") for node in quantized.graph.node):
+        raise BadInput("there is nothing to quantize: the graph has no linear or LSTM layer left. Try int8-static.")
+    return quantized
+
+
+def output_axis(node: onnx.NodeProto, position: int, rank: int) -> int | None:
+    """The axis of a weight that its output channels lie on, or None if this input of the node is no weight matrix."""
+    transposed = any(attribute.name == "transB" and attribute.i for attribute in node.attribute)
+    axes = {("Conv", 1): 0, ("ConvTranspose", 1): 1, ("Gemm", 1): int(not transposed), ("MatMul", 1): rank - 1}
+    axes |= {("Gather", 0): 0, ("Transpose", 0): 0} if rank == 2 else {}
+    axes |= {(kind, at): 1 for kind in ("LSTM", "GRU", "RNN") for at in (1, 2)}
+    return axes.get((node.op_type, position)) if rank >= 2 else None
+
+
+def replace_items(field: Any, items: list[Any]) -> None:
+    copies = [type(item).FromString(item.SerializeToString()) for item in items]
+    del field[:]
+    field.extend(copies)

@@ -1,0 +1,212 @@
+"""Calibrated int8 as a QDQ graph. docs/quantization.md describes the method.
+
+The graph is walked once, a node at a time, on all calibration samples. Each value is held twice: as the float model
+computes it, and as the nodes quantized so far do, so that every layer can make up for the errors before it.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+import torch
+from onnx import helper, numpy_helper
+from torch.nn import functional
+
+from zoo.converters.onnx.plan import attributes, make_plan
+from zoo.converters.onnx.ranges import Range, best_range, round_weights
+from zoo.converters.onnx.smaller import output_axis, replace_items, spared_nodes
+from zoo.errors import BadInput, blaming
+from zoo.progress import progress
+
+_MOST_ROWS = 1 << 16  # of inputs that a layer's covariance is taken over
+_MOST_CORRELATED = 8192  # inputs of one layer; past this, plain rounding saves gigabytes
+_LARGEST_BIAS = 2**30
+
+
+def quantize_static(
+    model: onnx.ModelProto, samples: Mapping[str, np.ndarray], keep_float: Sequence[str], reduce_range: bool
+) -> None:
+    """Changes the graph in place."""
+    with blaming("the graph can't be calibrated"), torch.no_grad():
+        _Quantizer(model, samples, keep_float, 63 if reduce_range else 127).run()
+
+
+class _Quantizer:
+    def __init__(
+        self, model: onnx.ModelProto, samples: Mapping[str, np.ndarray], keep_float: Sequence[str], largest: int
+    ) -> None:
+        self.model, self.graph, self.largest = model, model.graph, largest
+        self.plan = make_plan(self.graph, spared_nodes(model, keep_float))
+        if not self.plan.weighted:
+            raise BadInput("there is nothing to quantize: the graph has no convolution or linear layer left")
+        self.constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in self.graph.initializer}
+        self.exact: dict[str, Any] = dict(samples)
+        self.actual: dict[str, Any] = dict(samples)
+        self.ranges: dict[str, Range] = {}
+        self.nodes: list[onnx.NodeProto] = []
+
+    def run(self) -> None:
+        originals = [onnx.NodeProto.FromString(node.SerializeToString()) for node in self.graph.node]
+        if any(item.type == item.GRAPH for node in originals for item in node.attribute):
+            raise BadInput("int8-static can't calibrate a graph with branches or loops. Try int8-dynamic.")
+        uses = Counter(name for node in originals for name in node.input)
+        with progress("calibrating", len(originals)) as advance:
+            for node in originals:
+                names = list(node.input)
+                self._add(node)
+                uses.subtract(names)
+                for name in names:
+                    for values in (self.exact, self.actual) if not uses[name] else ():
+                        values.pop(name, None)
+                advance(1)
+        needed = {name for node in self.nodes for name in node.input} | {item.name for item in self.graph.output}
+        replace_items(self.graph.node, self.nodes)
+        del self.graph.value_info[:], self.graph.initializer[:]
+        self.graph.initializer.extend(
+            numpy_helper.from_array(values, name) for name, values in self.constants.items() if name in needed
+        )
+
+    def _add(self, node: onnx.NodeProto) -> None:
+        self.exact |= self._compute(node, self.exact)
+        if node.name in self.plan.weighted:
+            self._quantize_layer(node)
+        else:
+            unchanged = all(self.actual.get(name) is self.exact.get(name) for name in node.input)
+            self.actual |= (
+                {name: self.exact[name] for name in node.output if name}
+                if unchanged
+                else self._compute(node, self.actual)
+            )
+        self.nodes.append(node)
+        if (name := node.output[0]) in self.plan.stored:
+            values = torch.from_numpy(self.actual[name])
+            self.ranges[name] = self.ranges.get(self.plan.inherited.get(name, "")) or self._range_of(name, values)
+            self.actual[name] = self.ranges[name].rounded(values).numpy()
+            node.output[0] = f"{name}.float"
+            self._add_pair(node.output[0], name, self.ranges[name])
+
+    def _quantize_layer(self, node: onnx.NodeProto) -> None:
+        stored, output = self.constants[node.input[1]], node.output[0]
+        axis = output_axis(node, 1, stored.ndim) or 0
+        weights = torch.tensor(stored).movedim(axis, 0)  # output channels first
+        inputs = torch.from_numpy(self.actual[node.input[0]])
+        if (input_range := self.ranges.get(node.input[0])) is None:
+            inputs, weights, input_range = self._enter_integers(node, inputs, weights)
+        groups = attributes(node).get("group", 1)
+        scales = weights.flatten(1).abs().amax(1) / self.largest
+        if len(node.input) > 2 and node.input[2]:
+            scales = scales.maximum(torch.tensor(self.constants[node.input[2]]).abs() / input_range.scale / 2**28)
+        scales = torch.where(scales > 0, scales.clamp(min=1e-20), scales.max().clamp(min=1e-20))
+        grouped = weights.reshape(groups, len(weights) // groups, -1)
+        if grouped.shape[-1] <= _MOST_CORRELATED:
+            covariance = sum(rows.transpose(1, 2) @ rows for rows in _rows(node, inputs, weights.shape, groups))
+            codes = round_weights(grouped, scales.view(groups, -1), torch.as_tensor(covariance), self.largest)
+        else:
+            codes = (grouped / scales.view(groups, -1, 1)).round()
+        codes = codes.reshape(weights.shape)
+        rounded = (codes * scales.view(-1, *[1] * (codes.ndim - 1))).movedim(0, axis).contiguous().numpy()
+        node.input[1:] = [
+            self._add_constant(f"{node.name}/weight", codes.movedim(0, axis).to(torch.int8), scales, axis)
+        ]
+        result = torch.from_numpy(self._compute(node, {node.input[0]: inputs.numpy(), node.input[1]: rounded})[output])
+
+        # The bias becomes whatever brings each channel's mean back to the float model's.
+        channel = 1 if node.op_type == "Conv" else result.ndim - 1
+        others = [at for at in range(result.ndim) if at != channel]
+        bias = (torch.from_numpy(self.exact[output]) - result).mean(others, keepdim=True) if others else result * 0
+        if node.op_type == "MatMul":
+            self.constants[f"{node.name}/bias"] = bias.flatten().numpy()
+            self.nodes.append(helper.make_node("MatMul", list(node.input), [f"{output}.product"], node.name))
+            node.CopyFrom(
+                helper.make_node("Add", [f"{output}.product", f"{node.name}/bias"], [output], f"{node.name}/Add")
+            )
+        else:
+            steps = scales * input_range.scale
+            bias_codes = (bias.flatten() / steps).round().clamp(-_LARGEST_BIAS, _LARGEST_BIAS)
+            node.input.append(self._add_constant(f"{node.name}/bias", bias_codes.to(torch.int32), steps, 0))
+            bias = (bias_codes * steps).view(bias.shape)
+        self.actual[output] = result.add_(bias).numpy()
+
+    def _enter_integers(
+        self, node: onnx.NodeProto, inputs: torch.Tensor, weights: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor, Range]:
+        """Quantizes a float input for this node alone. A matrix takes over half of each channel's excess range."""
+        source = node.input[0]
+        if node.op_type != "Conv":
+            reach = inputs.reshape(-1, inputs.shape[-1]).abs().amax(0)
+            factors = (reach / reach.median().clamp(min=1e-20)).clamp(1, 1e4).sqrt()
+            inputs, weights = inputs / factors, weights * factors
+            self.constants[f"{node.name}/smoothing"] = (1 / factors).numpy()
+            names = [source, f"{node.name}/smoothing"]
+            source = f"{node.name}/smoothed"
+            self.nodes.append(helper.make_node("Mul", names, [source], f"{node.name}/Mul"))
+        input_range = self._range_of(node.input[0], inputs)
+        node.input[0] = f"{node.name}/input"
+        self._add_pair(source, node.input[0], input_range)
+        return input_range.rounded(inputs), weights, input_range
+
+    def _range_of(self, name: str, values: torch.Tensor) -> Range:
+        if not values.isfinite().all():
+            raise BadInput(f"{name} holds NaN or infinity on the calibration samples, so it has no range")
+        return best_range(values)
+
+    def _add_pair(self, source: str, target: str, chosen: Range) -> None:
+        scale, zero_point, codes = (f"{target}.q_{part}" for part in ("scale", "zero_point", "codes"))
+        self.constants |= {scale: np.array(chosen.scale, np.float32), zero_point: np.array(chosen.zero_point, np.uint8)}
+        self.nodes.append(
+            helper.make_node("QuantizeLinear", [source, scale, zero_point], [codes], f"{target}/Quantize")
+        )
+        self.nodes.append(
+            helper.make_node("DequantizeLinear", [codes, scale, zero_point], [target], f"{target}/Dequantize")
+        )
+
+    def _add_constant(self, name: str, codes: torch.Tensor, scales: torch.Tensor, axis: int) -> str:
+        parts = {
+            "codes": codes.contiguous(),
+            "scale": scales,
+            "zero_point": torch.zeros(len(scales), dtype=codes.dtype),
+        }
+        self.constants |= {f"{name}.q_{part}": values.numpy() for part, values in parts.items()}
+        inputs = [f"{name}.q_{part}" for part in parts]
+        self.nodes.append(helper.make_node("DequantizeLinear", inputs, [name], f"{name}/Dequantize", axis=axis))
+        return name
+
+    def _compute(self, node: onnx.NodeProto, values: Mapping[str, Any]) -> dict[str, Any]:
+        feed = {name: values[name] if name in values else self.constants[name] for name in node.input if name}
+        outputs = [name for name in node.output if name]
+        declared = [_declared(name, value) for name, value in feed.items()]
+        graph = helper.make_graph([node], "node", declared, [onnx.ValueInfoProto(name=name) for name in outputs])
+        model = helper.make_model(graph, opset_imports=self.model.opset_import, ir_version=self.model.ir_version)
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level, options.enable_cpu_mem_arena = 4, False
+        options.intra_op_num_threads = torch.get_num_threads()
+        session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+        return dict(zip(outputs, session.run(None, feed), strict=True))
+
+
+def _declared(name: str, value: Any) -> onnx.ValueInfoProto:
+    if isinstance(value, list):
+        return helper.make_tensor_sequence_value_info(name, helper.np_dtype_to_tensor_dtype(value[0].dtype), None)
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), None)
+
+
+def _rows(node: onnx.NodeProto, inputs: torch.Tensor, shape: torch.Size, groups: int) -> Iterator[torch.Tensor]:
+    """The vectors that the layer's weights multiply, as (groups, rows, inputs), a part at a time."""
+    if node.op_type != "Conv":
+        yield inputs.reshape(1, -1, inputs.shape[-1])[:, :_MOST_ROWS]
+        return
+    given, rank = attributes(node), inputs.ndim - 2
+    pads, one_d = given.get("pads", [0] * 2 * rank), [1] * (2 - rank)
+    padding = [pads[at + side * rank] for at in reversed(range(rank)) for side in (0, 1)]
+    dilations, strides = ([*one_d, *given.get(name, [1] * rank)] for name in ("dilations", "strides"))
+    generator = torch.Generator().manual_seed(0)
+    for part in inputs.split(16):
+        padded = functional.pad(part, padding)
+        patches = functional.unfold(
+            padded if rank == 2 else padded[:, :, None], (*one_d, *shape[2:]), dilations, 0, strides
+        )
+        kept = torch.randperm(patches.shape[-1], generator=generator)[: _MOST_ROWS // len(inputs)]
+        yield patches[:, :, kept].unflatten(1, (groups, -1)).permute(1, 0, 3, 2).flatten(1, 2)

@@ -1,0 +1,97 @@
+"""Runs a caller's module in place, with other weights, and gives it back as it was.
+
+A deep copy would be simpler, but hooks and closures would go on pointing at the original.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import chain
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
+
+from zoo.errors import BadInput
+
+_RANDOM_LAYER = re.compile(r"Drop(out|Path|Block|Connect)|StochasticDepth|RReLU", re.I)
+_RANDOM_RATE = re.compile(r"(\w*dropout(_p|_prob|_rate)?|drop_(rate|prob)|layerdrop)")
+
+
+def tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Parameters and buffers. A tied one appears once."""
+    return dict(chain(module.named_parameters(), module.named_buffers()))
+
+
+def starting_weights(module: nn.Module) -> dict[str, torch.Tensor]:
+    """On the CPU, and in float32, so that both sides of a comparison start from the same values."""
+    tensors = tensors_of(module)
+    if any(nn.parameter.is_lazy(tensor) or tensor.is_meta for tensor in tensors.values()):
+        raise BadInput("the model has parameters with no values yet: load its weights, or run its lazy layers once")
+    return {
+        name: held.detach().to("cpu", torch.float32 if held.is_floating_point() else None)
+        for name, held in tensors.items()
+    }
+
+
+def placed(tensor: torch.Tensor, device: torch.device, dtype: torch.dtype, channels_last: bool = False) -> torch.Tensor:
+    """A copy on the device. `dtype` applies to floats, and to the parts of complex numbers."""
+    wanted = dtype.to_complex() if tensor.is_complex() else dtype if tensor.is_floating_point() else None
+    layout = torch.channels_last if channels_last and tensor.ndim == 4 else torch.preserve_format
+    return tensor.detach().to(device=device, dtype=wanted, copy=True, memory_format=layout)
+
+
+@contextmanager
+def borrowed(
+    module: nn.Module,
+    weights: Mapping[str, torch.Tensor],
+    device: torch.device,
+    dtype: torch.dtype,
+    channels_last: bool = False,
+) -> Iterator[None]:
+    layers = list(module.modules())
+    modes = [layer.training for layer in layers]
+    tables = [
+        (table, dict(table))
+        for layer in layers
+        for table in (layer.__dict__, layer._parameters, layer._buffers)
+        if isinstance(table, dict)
+    ]
+    tensors = tensors_of(module)
+    originals = [(tensor, tensor.data, tensor.grad if tensor.is_leaf else None) for tensor in tensors.values()]
+    try:
+        for name, tensor in tensors.items():
+            tensor.grad = None
+            tensor.data = placed(weights.get(name, tensor), device, dtype, channels_last)
+        for layer in layers:
+            for name, value in list(layer.__dict__.items()):
+                if type(value) is torch.Tensor and not value.is_quantized:  # a constant that is no buffer
+                    layer.__dict__[name] = placed(value, device, dtype)
+        yield
+    finally:
+        for tensor, data, gradient in originals:
+            tensor.grad = None
+            tensor.data = data
+            tensor.grad = gradient
+        for table, content in tables:
+            table.clear()
+            table.update(content)
+        for layer, training in zip(layers, modes, strict=True):
+            layer.training = training
+
+
+def train_without_chance(module: nn.Module, freeze_norm: bool) -> None:
+    """Train mode with dropout and stochastic depth off. `borrowed` undoes it."""
+    module.train()
+    for layer in module.modules():
+        kinds = " ".join(getattr(kind, "__name__", "") for kind in type(layer).__mro__)
+        is_leaf = next(layer.children(), None) is None and next(layer.parameters(), None) is None
+        if (is_leaf and _RANDOM_LAYER.search(kinds)) or (freeze_norm and keeps_statistics(layer)):
+            layer.training = False
+        for name, value in layer.__dict__.items():
+            if type(value) is float and _RANDOM_RATE.fullmatch(name):
+                layer.__dict__[name] = 0.0
+
+
+def keeps_statistics(layer: nn.Module) -> bool:
+    return isinstance(layer, _NormBase) or isinstance(getattr(layer, "running_var", None), torch.Tensor)

@@ -1,0 +1,97 @@
+"""The errors of a whole run against the reference's, by kind of tensor."""
+
+from collections.abc import Mapping
+
+import torch
+
+from zoo.models.matching import COUNTER
+from zoo.validate import metrics
+from zoo.validate.metrics import Broken, module_of
+from zoo.validate.optimizers import step_in_float64
+from zoo.validate.runners.base import Run, Task, Tensors
+
+Errors = dict[str, float]
+_EPSILON = torch.finfo(torch.float32).eps
+
+
+def end_to_end(run: Run, reference: Run, start: Tensors, reference_start: Tensors) -> dict[str, Errors]:
+    outputs = paired_outputs(run.outputs, reference.outputs)
+    # A loss near zero is a difference of large logits, and is only as exact as they are.
+    loss_floor = max(map(metrics.rms, reference.outputs.values()), default=0.0)
+    return {
+        "outputs": {
+            name: metrics.error(outputs.get(name), exact) for name, exact in reference.outputs.items() if exact.numel()
+        },
+        "loss": {name: metrics.error(run.loss.get(name), exact, loss_floor) for name, exact in reference.loss.items()},
+        "gradients": _gradient_errors(run.gradients, reference.gradients, reference_start),
+        "buffers": _buffer_errors(run.buffers, reference.buffers, start, reference_start),
+    }
+
+
+def paired_outputs(outputs: Tensors, reference: Tensors) -> Tensors:
+    """By name. A port that returns a tuple for a dict, or an ONNX file with names of its own, goes by order."""
+    return outputs if outputs.keys() & reference.keys() else dict(zip(reference, outputs.values(), strict=False))
+
+
+def updates(run: Run, task: Task) -> tuple[Errors, Errors]:
+    """The errors of the update and of the optimizer's state, against float64 on the candidate's own gradients."""
+    of_updates: Errors = {}
+    of_state: Errors = {}
+    for name, after in run.updated.items():
+        before, gradient, state = task.weights[name], run.gradients.get(name), task.optimizer_state.get(name)
+        if gradient is None or task.optimizer is None:
+            of_updates[name] = 0.0 if metrics.same_bits(after, before) else Broken("it changed without a gradient")
+            continue
+        exact, exact_state = step_in_float64(task.optimizer, before, gradient, state, task.steps_done)
+        # The update is read from the weight, so the weight's own rounding is allowed for.
+        allowance = torch.maximum(before.abs(), after.abs()).mul_(1.5 * _EPSILON)
+        if task.optimizer.arguments.get("weight_decay"):  # Gradient and decay may cancel, and Adam divides by the rest.
+            nudged = gradient.to(exact.dtype) * (1 + 2 * _EPSILON)
+            allowance += (step_in_float64(task.optimizer, before, nudged, state, task.steps_done)[0] - exact).abs()
+        of_updates[name] = metrics.error(after.to(exact.dtype).sub(before), exact.sub_(before), allowance=allowance)
+        for key, value in exact_state.items():
+            of_state[f"{key} of {name}"] = metrics.error(run.optimizer_state.get(name, {}).get(key), value)
+    return of_updates, of_state
+
+
+def differing_bits(run: Run, other: Run) -> Errors:
+    """For each tensor of `other`: 0 if `run` has the same bits, and otherwise an error above 0."""
+    tensors = dict(run.tensors()) | paired_outputs(run.outputs, other.outputs)
+    return {
+        name: 0.0
+        if metrics.same_bits(tensors.get(name), held)
+        else metrics.error(tensors.get(name), held) or _EPSILON**2
+        for name, held in other.tensors()
+    }
+
+
+def _gradient_errors(gradients: Tensors, reference: Tensors, weights: Mapping[str, torch.Tensor]) -> Errors:
+    """Some gradients are truly zero, so each is measured against at least a part of its neighbours' scale."""
+    scales = metrics.largest_by_module({name: held for name, held in reference.items() if name in weights})
+    ordered = list(scales.values())
+    floors = {
+        name: max(0.1 * ordered[at], 0.01 * max(ordered[max(at - 1, 0) : at + 2])) for at, name in enumerate(scales)
+    }
+    errors = {
+        name: metrics.error(gradients.get(name), exact, floors[module_of(name)] if name in weights else 0.0)
+        for name, exact in reference.items()
+    }
+    for name, gradient in gradients.items():
+        if name in weights and name not in reference and gradient.any():
+            errors[name] = Broken("the reference has no such gradient")
+    return errors
+
+
+def _buffer_errors(buffers: Tensors, reference: Tensors, start: Tensors, reference_start: Tensors) -> Errors:
+    scales, errors = metrics.largest_by_module(reference), {}
+    for name, exact in reference.items():
+        value, before = buffers.get(name), reference_start.get(name)
+        unchanged = before is not None and before.shape == exact.shape and torch.equal(before.to(exact.dtype), exact)
+        if (value is None and name.endswith(COUNTER)) or (
+            unchanged and (value is None or not metrics.is_finite(exact))
+        ):
+            continue  # a constant, such as a mask, that the outputs already vouch for
+        if name.endswith(COUNTER) and value is not None and before is not None:
+            value, exact = value - start[name], exact - before
+        errors[name] = metrics.error(value, exact, 0.01 * scales[module_of(name)])
+    return errors

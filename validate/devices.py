@@ -1,0 +1,150 @@
+"""Chooses the device, sets the flags that decide its arithmetic, and describes the machine."""
+
+import os
+import platform
+import re
+import subprocess
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import zoo
+from zoo.errors import BadInput, Unavailable
+
+CPU = torch.device("cpu")
+_CUBLAS_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
+
+
+def resolve(name: str) -> torch.device:
+    """Only `auto` may choose the CPU in a GPU's place."""
+    found = re.fullmatch(r"auto|cpu|(?:gpu|cuda)(?::(\d{1,3}))?", name.strip().lower())
+    if not found:
+        raise BadInput(f"--device takes auto, cpu, gpu or cuda:N, not {name!r}.")
+    if found[0] == "cpu" or (found[0] == "auto" and why_no_gpu()):
+        return CPU
+    if reason := why_no_gpu():
+        raise Unavailable(f"--device {name} needs a GPU, and {reason}. Use --device cpu to run on the CPU.")
+    index, count = int(found[1] or 0), torch.cuda.device_count()
+    if index >= count:
+        raise Unavailable(f"there is no cuda:{index}: this machine has {count} GPU{'s' * (count > 1)}, from cuda:0.")
+    os.environ.setdefault(_CUBLAS_WORKSPACE, ":4096:8")  # cuBLAS reads it once, before its first use.
+    return torch.device("cuda", index)
+
+
+def why_no_gpu() -> str | None:
+    if not torch.backends.cuda.is_built():
+        return "this torch was built without CUDA"
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        if torch.cuda.is_available():
+            return None
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return "CUDA_VISIBLE_DEVICES hides every one"
+    return f"CUDA can't start ({str(caught[0].message)[:200]})" if caught else "CUDA finds no NVIDIA driver or card"
+
+
+def check_precision(device: torch.device, precision: str) -> None:
+    if precision == "tf32" and (device.type != "cuda" or torch.cuda.get_device_capability(device) < (8, 0)):
+        raise Unavailable("--precision tf32 needs an NVIDIA GPU of the Ampere generation or later.")
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+@contextmanager
+def arithmetic(device: torch.device, precision: str, algorithms: str) -> Iterator[dict[str, bool]]:
+    """Set torch's global flags, yield them as read back, and restore them."""
+    backends: Any = torch.backends
+    tf32, reproducible = precision == "tf32", algorithms == "reproducible"
+    with ExitStack() as undo:
+        for owner in (backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn):
+            if owner.fp32_precision not in ("none", "ieee"):
+                _set(undo, owner, "fp32_precision", "ieee")
+        if device.type == "cuda":
+            undo.enter_context(torch.cuda.device(device))
+        _set_tf32(undo, tf32)
+        _set(undo, backends.cudnn, "benchmark", not reproducible)
+        _set(undo, backends.cudnn, "deterministic", reproducible)
+        _set(undo, torch.utils.deterministic, "fill_uninitialized_memory", False)
+        was_on, only_warned = torch.are_deterministic_algorithms_enabled(), _only_warns()
+        # Some backward kernels have no deterministic form; they warn, and the report lists them.
+        undo.callback(torch._C._set_deterministic_algorithms, was_on, warn_only=only_warned)
+        torch._C._set_deterministic_algorithms(reproducible, warn_only=True)
+        flags = {
+            "matmul.allow_tf32": (backends.cuda.matmul.allow_tf32, tf32),
+            "cudnn.allow_tf32": (backends.cudnn.allow_tf32, tf32),
+            "cudnn.benchmark": (backends.cudnn.benchmark, not reproducible),
+            "cudnn.deterministic": (backends.cudnn.deterministic, reproducible),
+            "deterministic_algorithms": (torch.are_deterministic_algorithms_enabled(), reproducible),
+        }
+        if device.type == "cuda":
+            if stuck := [name for name, (found, wanted) in flags.items() if found != wanted]:
+                raise Unavailable(f"torch did not take {', '.join(stuck)}. Unset TORCH_ALLOW_TF32_CUBLAS_OVERRIDE.")
+            if tf32 and os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":
+                raise Unavailable("NVIDIA_TF32_OVERRIDE=0 switches TF32 off in the driver: unset it.")
+        yield {name: found for name, (found, _) in flags.items()}
+
+
+def environment(device: torch.device) -> dict[str, Any]:
+    found: dict[str, Any] = {"cpu": _cpu_name(), "threads": torch.get_num_threads()}
+    if device.type == "cuda":
+        found |= {"gpu": torch.cuda.get_device_name(device), "driver": _driver_version()}
+        found |= {"cuda": torch.version.cuda, "cudnn": torch.backends.cudnn.version()}
+    found |= {"python": platform.python_version(), "zoo": zoo.__version__, "torch": str(torch.__version__)}
+    for package in ("torchvision", "timm", "transformers", "onnxruntime", "onnxruntime-gpu"):
+        with suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
+    return found
+
+
+_only_warns = torch.is_deterministic_algorithms_warn_only_enabled
+
+
+def _set(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
+    undo.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
+
+
+def _set_tf32(undo: ExitStack, allowed: bool) -> None:
+    """Export needs the older flags. They write through to the newer ones, so those are restored last."""
+    backends: Any = torch.backends
+    newer = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul)
+    for owner in newer:
+        undo.callback(setattr, owner, "fp32_precision", owner.fp32_precision)
+    older: list[tuple[Callable[[], Any], Callable[[Any], None], Any]] = [
+        (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest"),
+        (lambda: backends.cudnn.allow_tf32, partial(setattr, backends.cudnn, "allow_tf32"), True),
+    ]
+    for read, write, default in older:
+        try:
+            undo.callback(write, read())
+        except RuntimeError:  # The caller used the newer flags, and torch then refuses to read the older.
+            undo.callback(write, default)
+    torch.set_float32_matmul_precision("highest")
+    backends.cuda.matmul.allow_tf32 = backends.cudnn.allow_tf32 = allowed
+    if not allowed:
+        for owner in newer[:3]:
+            if owner.fp32_precision == "tf32":  # inherited from torch.backends.fp32_precision
+                owner.fp32_precision = "ieee"
+
+
+def _cpu_name() -> str:
+    with suppress(OSError):
+        if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+            return found[1]
+    return platform.processor() or platform.machine()
+
+
+def _driver_version() -> str:
+    with suppress(OSError, subprocess.SubprocessError, IndexError):
+        query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+        return subprocess.run(query, capture_output=True, text=True, timeout=20, check=True).stdout.split()[0]
+    return "unknown"

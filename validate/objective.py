@@ -1,0 +1,73 @@
+"""The loss of a training step. It is computed outside the model, in float64."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from zoo.errors import BadInput
+from zoo.models.batch import named_outputs
+
+IGNORED_LABEL = -100
+
+
+@dataclass(frozen=True)
+class Objective:
+    """Every float output counts, auxiliary heads too. Those that the labels don't fit get seeded targets."""
+
+    custom: Callable[..., torch.Tensor] | None = None  # called as custom(result, labels)
+    seed: int = 0
+
+    def __call__(self, result: Any, labels: Any) -> torch.Tensor | None:
+        if self.custom is not None:
+            loss = self.custom(result, labels)
+            if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+                raise BadInput("loss= must return a tensor with one value")
+            return loss.reshape(())
+        outputs = {
+            name: (torch.view_as_real(output) if output.is_complex() else output).double()
+            for name, output in named_outputs(result).items()
+            if (output.is_floating_point() or output.is_complex()) and output.numel()
+        }
+        if labels is not None and not isinstance(labels, torch.Tensor):
+            raise BadInput("labels= that are not one tensor need a loss= that understands them")
+        given = {name: labelled_loss(output, labels) for name, output in outputs.items()} if labels is not None else {}
+        if given and all(loss is None for loss in given.values()):
+            shapes = " or ".join(str(list(output.shape)) for output in outputs.values())
+            raise BadInput(f"labels of shape {list(labels.shape)} do not fit the model's output of shape {shapes}")
+        terms = [
+            self._seeded_loss(name, output) if (loss := given.get(name)) is None else loss
+            for name, output in outputs.items()
+        ]
+        return torch.stack(terms).sum() if terms else None
+
+    def _seeded_loss(self, name: str, output: torch.Tensor) -> torch.Tensor:
+        generator = torch.Generator().manual_seed(self.seed + 1)  # The seed itself would repeat the input's noise.
+        if (output.ndim == 2 or (name == "logits" and output.ndim == 3)) and output.shape[-1] > 1:
+            labels = torch.randint(output.shape[-1], output.shape[:-1], generator=generator)
+            return functional.cross_entropy(output.flatten(0, -2), labels.flatten().to(output.device))
+        target = torch.randn(output.shape, generator=generator, dtype=torch.float32)
+        return functional.mse_loss(output, target.to(output))
+
+
+def labelled_loss(output: torch.Tensor, labels: torch.Tensor) -> torch.Tensor | None:
+    """Cross-entropy for class numbers, the mean squared error for values, and None where the shapes don't fit."""
+    if labels.shape == output.shape or (labels.shape == output.shape[:-1] and output.shape[-1] == 1):
+        return functional.mse_loss(output, labels.to(output).reshape(output.shape))
+    if output.ndim < 2:
+        return None
+    if labels.shape == (*output.shape[:-1], 1):
+        labels = labels.squeeze(-1)
+    if labels.shape != output.shape[:-1]:
+        output = output.movedim(1, -1)  # The classes of a segmentation map come first.
+    if labels.shape != output.shape[:-1] or (labels.is_floating_point() and (labels != labels.round()).any()):
+        return None
+    classes = labels.long().flatten()
+    if (outside := (classes != IGNORED_LABEL) & ((classes < 0) | (classes >= output.shape[-1]))).any():
+        raise BadInput(
+            f"there is a label {int(classes[outside][0])}, and the model has {output.shape[-1]} classes. "
+            "Build it with as many as the data has: --model-arg num_classes=N."
+        )
+    return functional.cross_entropy(output.flatten(0, -2), classes)

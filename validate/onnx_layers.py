@@ -1,0 +1,79 @@
+"""Finds the first layer of a model whose result appears nowhere in an ONNX graph."""
+
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+import torch
+from torch import nn
+
+from zoo.errors import ZooError
+from zoo.models.batch import named_tensors
+from zoo.validate import metrics
+from zoo.validate.decisions import Recorder
+from zoo.validate.runners.base import Task
+from zoo.validate.runners.module import REFERENCE_PRECISION, ModuleRunner
+from zoo.validate.runners.onnx import OnnxRunner, read_graph
+from zoo.validate.twins import layers_of
+
+_SAMPLED = 2048
+
+
+def first_differing_layer(module: nn.Module, runner: OnnxRunner, task: Task, limit: float) -> str | None:
+    """Exporters rename and fold, so values are matched by content. A layer that leads to a right value is right."""
+    with suppress(ZooError):
+        feed = runner.feeds(task.batch)[0]
+        task = replace(task, batch=task.batch.rows(slice(len(next(iter(feed.values()))))))
+        values = _sampled_values(runner, feed)
+        calls = _sampled_layers(module, task)
+        right: set[Any] = set()
+        for _, node, size, sample in calls:
+            if any(metrics.error(value, sample) <= limit for value in values.get(size, ())):
+                waiting = [node]
+                while waiting:
+                    if (earlier := waiting.pop()) is not None and earlier not in right:
+                        right.add(earlier)
+                        waiting += [target for target, _ in earlier.next_functions]
+        return next((name for name, node, _, _ in calls if node not in right), None) or None
+    return None
+
+
+def _sample(values: torch.Tensor) -> torch.Tensor:
+    where = torch.randint(values.numel(), (_SAMPLED,), generator=torch.Generator().manual_seed(0))
+    return values.detach().reshape(-1)[where]
+
+
+def _sampled_values(runner: OnnxRunner, feed: dict[str, np.ndarray]) -> dict[int, list[torch.Tensor]]:
+    model = read_graph(runner.path)
+    known = {output.name for output in model.graph.output}
+    inner = (name for node in model.graph.node for name in node.output if name and name not in known)
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in inner)
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(runner.path.parent))
+    by_size: dict[int, list[torch.Tensor]] = {}
+    for value in runner.open_session(model.SerializeToString(), options).run(None, feed):
+        if isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.size:
+            by_size.setdefault(value.size, []).append(_sample(torch.from_numpy(value)))
+    return by_size
+
+
+def _sampled_layers(module: nn.Module, task: Task) -> list[tuple[str, Any, int, torch.Tensor]]:
+    calls = []
+
+    def keep(name: str, layer: nn.Module, args: Any, result: Any) -> None:
+        output = next((tensor for _, tensor in named_tensors("", result)), None)
+        if output is not None and output.grad_fn is not None and output.numel():
+            calls.append((name, output.grad_fn, output.numel(), _sample(output)))
+
+    reference = ModuleRunner(module, precision=REFERENCE_PRECISION)
+    with reference.prepared(task), torch.enable_grad(), ExitStack() as hooks:
+        for name in layers_of(module):
+            hooks.callback(module.get_submodule(name).register_forward_hook(partial(keep, name)).remove)
+        with reference.intercepting(task, Recorder()):
+            task.batch.mapped(lambda tensor: tensor.double() if tensor.is_floating_point() else tensor).feed(module)
+    return calls

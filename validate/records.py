@@ -1,0 +1,167 @@
+"""Tolerances recorded per model, in MODEL.toml. docs/validation.md describes the format."""
+
+import math
+import re
+import tomllib
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from zoo.checkpoints import atomic
+from zoo.errors import BadInput
+from zoo.validate import limits
+from zoo.validate.options import STAGES
+
+VERSION = 1
+SHIPPED = Path(__file__).with_name("tolerances")
+DEFAULT_FOLDER = "tolerances"
+Entry = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """An entry applies where all of these are the same. Hardware and versions are what it is there to judge."""
+
+    weights: str
+    device: str
+    precision: str
+    executor: str
+    algorithms: str
+    batch: str
+    inputs: str
+    freeze_norm: bool
+
+
+_MATCHED = {item.name: item.type for item in fields(Conditions)}
+
+
+def file_name(model: str) -> str:
+    name = model.rpartition("/")[2] if ".py:" in model.lower() else model
+    return re.sub(r"[^\w.-]+", "_", name).strip("._") + ".toml"
+
+
+def find(model: str, conditions: Conditions, folder: str | None) -> tuple[dict[str, float], str]:
+    """The recorded limits by the keys of checks, and in words where they are from or why there are none."""
+    reasons = []
+    for path in _paths(model, folder):
+        entries = read(path)
+        where = "the shipped record" if path.parent == SHIPPED else str(path)
+        differences = [[key for key, value in asdict(conditions).items() if entry[key] != value] for entry in entries]
+        if [] in differences:
+            entry = entries[differences.index([])]
+            noted = entry.get("measured", {})
+            made = ", ".join(str(noted[key]) for key in ("date", "hardware") if key in noted)
+            return _limits_of(entry), f"from {where} ({made}, torch {noted.get('torch', 'unknown')})"
+        if entries:
+            nearest, keys = min(zip(entries, differences, strict=True), key=lambda pair: len(pair[1]))
+            other = ("other weights" if key == "weights" else f"{key} {str(nearest[key]).lower()}" for key in keys)
+            reasons.append(f"{where} is for {' and '.join(other)}")
+    return {}, "; ".join(reasons) or f"there is no record of {model}"
+
+
+def recorded_devices(model: str, folder: str | None = None) -> list[str]:
+    return sorted({entry["device"] for path in _paths(model, folder) for entry in read(path)})
+
+
+def write(
+    model: str, conditions: Conditions, worst: dict[str, float], measured: dict[str, Any], folder: str | None
+) -> Path:
+    """Add or replace one entry, and keep the others."""
+    path = Path(folder or DEFAULT_FOLDER).expanduser() / file_name(model)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path = _existing(path) or path
+    bounds = limits.BY_PRECISION[conditions.precision]
+    entry: Entry = asdict(conditions) | {"measured": measured}
+    for key, error in worst.items():
+        stage, kind = key.split(".")
+        limit = bounds.bounded(kind, limits.MARGIN * error)
+        entry.setdefault(stage, {})[kind] = {"worst": float(f"{error:.1e}"), "limit": float(f"{limit:.1e}")}
+    with atomic.staging(path) as staged, atomic.locked(path.parent):
+        entries = read(path) if path.exists() else []
+        same = [old for old in entries if all(old[key] == entry[key] for key in _MATCHED)]
+        entries = [old for old in entries if old not in same] + [(same[0] if same else {}) | entry]
+        entries.sort(key=lambda item: [item[key] for key in (*list(_MATCHED)[1:], "weights")])
+        (staged / path.name).write_text(_dumps(model, entries), encoding="utf-8")
+        atomic.publish(staged / path.name, path)
+    return path
+
+
+def read(path: Path) -> list[Entry]:
+    try:
+        record = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise BadInput(f"{path} is not valid UTF-8 TOML: {error}") from None
+    if record.get("version") != VERSION:
+        raise BadInput(
+            f"{path} has version {record.get('version')!r}, and this zoo reads tolerance records of version 1"
+        )
+    entries = record.get("entry", [])
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        raise BadInput(f"{path}: each entry must start with [[entry]]")
+    _refuse_unknown(path, record, ("version", "model", "entry"))
+    for entry in entries:
+        _check_entry(path, entry)
+    conditions = [tuple(entry[key] for key in _MATCHED) for entry in entries]
+    if len(set(conditions)) < len(conditions):
+        raise BadInput(f"{path}: two entries are for the same weights and settings. Remove one.")
+    return entries
+
+
+def _check_entry(path: Path, entry: Entry) -> None:
+    _refuse_unknown(path, entry, (*_MATCHED, "measured", *STAGES))
+    for key, kind in _MATCHED.items():
+        if type(entry.get(key)) is not kind:
+            raise BadInput(f"{path}: an entry needs {key}, as {'true or false' if kind is bool else 'text in quotes'}")
+        if kind is str:
+            entry[key] = entry[key].strip().lower()
+    _refuse_unknown(path, entry.get("measured", {}), None)
+    for stage in STAGES:
+        _refuse_unknown(path, entry.get(stage, {}), limits.END_TO_END)
+        for kind, values in entry.get(stage, {}).items():
+            _refuse_unknown(path, values, ("worst", "limit"))
+            for key, value in ({"limit": None} | values).items():
+                if type(value) not in (int, float) or not 0 <= value < math.inf:
+                    raise BadInput(f"{path}: the {key} of {stage}.{kind} must be a finite number from 0, not {value!r}")
+
+
+def _refuse_unknown(path: Path, table: Any, known: tuple[str, ...] | None) -> None:
+    if not isinstance(table, dict):
+        raise BadInput(f"{path}: {table!r} stands where a table should, such as {{ limit = 1e-4 }}")
+    if known and (unknown := [key for key in table if key not in known]):
+        raise BadInput(f"{path}: {unknown[0]!r} is not one of {', '.join(known)}")
+
+
+def _limits_of(entry: Entry) -> dict[str, float]:
+    return {f"{stage}.{kind}": values["limit"] for stage in STAGES for kind, values in entry.get(stage, {}).items()}
+
+
+def _paths(model: str, folder: str | None) -> list[Path]:
+    own = Path(folder or DEFAULT_FOLDER).expanduser()
+    if folder and own.exists() and not own.is_dir():
+        raise BadInput(f"--tolerances takes the folder that holds {file_name(model)}, and {folder} is a file")
+    return [path for place in (own, SHIPPED) if (path := _existing(place / file_name(model)))]
+
+
+def _existing(path: Path) -> Path | None:
+    if path.is_file() or not path.parent.is_dir():
+        return path if path.is_file() else None
+    return next((other for other in sorted(path.parent.iterdir()) if other.name.lower() == path.name.lower()), None)
+
+
+def _dumps(model: str, entries: list[Entry]) -> str:
+    """One line for each limit, so that a diff shows what moved."""
+    text = tomli_w.dumps({"version": VERSION, "model": model.rpartition("/")[2] if ".py:" in model.lower() else model})
+    for entry in entries:
+        text += "\n[[entry]]\n" + tomli_w.dumps({key: entry[key] for key in _MATCHED})
+        for stage in STAGES:
+            for kind, values in entry.get(stage, {}).items():
+                numbers = ", ".join(f"{key} = {_number(value)}" for key, value in values.items())
+                text += f"{stage}.{kind} = {{ {numbers} }}\n"
+        text += "\n" + tomli_w.dumps({"entry": {"measured": entry.get("measured", {})}})
+    return text
+
+
+def _number(value: float) -> str:
+    return f"{value:.1e}" if float(f"{value:.1e}") == value else repr(value)

@@ -1,0 +1,145 @@
+"""A verdict as plain data. The terminal, JSON, HTML and JUnit only render it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+PASSED, FAILED, NOT_RUN = "passed", "failed", "not run"
+WHOLE_MODEL = "(model)"
+
+
+@dataclass
+class Check:
+    stage: str  # weights, inference or training
+    name: str
+    status: str
+    tensor: str | None = None  # the worst one
+    error: float | None = None  # relative, unless there is a unit; infinite for a NaN or a missing tensor
+    limit: float | None = None
+    limit_source: str | None = None  # fixed, derived, recorded or floor
+    unit: str = ""  # with "dB" and "share", more is better, and the limit is a floor
+    compared: int = 0
+    failures: list[str] = field(default_factory=list)  # every tensor beyond the limit
+    reason: str | None = None
+    step: int | None = None
+    cpu_error: float | None = None  # of a GPU run: the same run on the CPU against float64
+    direct_difference: float | None = None  # of a GPU run: against that CPU run
+
+    @classmethod
+    def of(cls, stage: str, name: str, errors: Mapping[str, float], limit: float, source: str = "fixed") -> "Check":
+        if not errors:
+            return cls.not_run(stage, name, "there is nothing of this kind to compare")
+        worst = max(errors, key=errors.__getitem__)
+        failures = [tensor for tensor, error in errors.items() if not error <= limit]
+        check = cls(stage, name, FAILED if failures else PASSED, worst, float(errors[worst]), limit, source)
+        check.compared, check.failures, check.reason = len(errors), failures, getattr(errors[worst], "reason", None)
+        return check
+
+    @classmethod
+    def at_least(cls, stage: str, name: str, tensor: str, value: float, floor: float, unit: str) -> "Check":
+        return cls(stage, name, PASSED if value >= floor else FAILED, tensor, value, floor, "floor", unit, 1)
+
+    @classmethod
+    def not_run(cls, stage: str, name: str, reason: str) -> "Check":
+        return cls(stage, name, NOT_RUN, reason=reason)
+
+    @classmethod
+    def failure(cls, stage: str, name: str, reason: str) -> "Check":
+        return cls(stage, name, FAILED, reason=reason)
+
+    @property
+    def key(self) -> str:
+        return f"{self.stage}.{self.name}"
+
+
+@dataclass
+class LayerResult:
+    """One call of a layer, against its float64 twin."""
+
+    stage: str
+    name: str
+    tensor: str  # the worst of its outputs, input gradients and buffers
+    error: float
+    parameter: str | None = None  # the one with the worst gradient
+    parameter_error: float | None = None
+
+
+@dataclass
+class StepResult:
+    step: int
+    loss: float
+    reference_loss: float  # of a float64 run that follows its own trajectory
+    drift: float  # the distance between the two runs' weights, as a share of the way that they have moved
+
+
+@dataclass
+class Report:
+    model: str
+    weights: str = ""
+    candidate: str | None = None
+    device: str = "cpu"
+    precision: str = "fp32"
+    executor: str = "eager"
+    algorithms: str = "reproducible"
+    batch: str = ""
+    optimizer: str | None = None
+    tolerances: str = "derived"  # or "recorded"
+    tolerances_detail: str = ""  # which record was used, or why none was
+    checks: list[Check] = field(default_factory=list)
+    culprit: str | None = None  # the layer in which a failure starts
+    repeatable: bool | None = None  # after a failure: whether a second run gave the same values
+    layers: list[LayerResult] = field(default_factory=list)
+    steps: list[StepResult] = field(default_factory=list)
+    mapping: dict[str, str] = field(default_factory=dict)  # of a ported checkpoint: its layers to the model's
+    notes: list[str] = field(default_factory=list)
+    environment: dict[str, Any] = field(default_factory=dict)
+    written: list[str] = field(default_factory=list)
+
+    @property
+    def failed_checks(self) -> list[Check]:
+        return [check for check in self.checks if check.status == FAILED]
+
+    @property
+    def passed(self) -> bool:
+        """A run that compared none of the model's results has not passed."""
+        ran = any(check.compared and check.stage != "weights" for check in self.checks)
+        return ran and not self.failed_checks
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    @property
+    def summary(self) -> str:
+        if self.passed:
+            count, skipped = (sum(check.status == status for check in self.checks) for status in (PASSED, NOT_RUN))
+            return f"passed: {count} check{'s' * (count != 1)}" + (f", and {skipped} not run" if skipped else "")
+        if not self.failed_checks:
+            return "FAILED: nothing was compared"
+        first = self.failed_checks[0]
+        text = f"FAILED: {first.stage} {first.name}" + (f" at step {first.step}" if first.step else "")
+        if first.error is None or not math.isfinite(first.error):
+            text += f": {first.tensor + ': ' if first.tensor else ''}{first.reason or 'not finite'}."
+        else:
+            value, limit = show(first.error, first.unit), show(first.limit, first.unit)
+            text += f": {first.tensor} " + (f"has {value}, below {limit}." if first.unit in FLOORED else "")
+            text += "" if first.unit in FLOORED else f"is off by {value}, beyond the limit of {limit}."
+        if self.culprit:
+            text += f" It starts in {self.culprit}."
+        if self.repeatable is not None:
+            text += f" A second run gives {'the same' if self.repeatable else 'other'} values."
+        return text
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"passed": self.passed, "summary": self.summary, **asdict(self)}
+
+
+FLOORED = ("dB", "share")
+
+
+def show(value: float | None, unit: str = "") -> str:
+    if value is None:
+        return ""
+    if unit in FLOORED:
+        return f"{value:.1f} dB" if unit == "dB" else f"{value:.1%}"
+    return f"{value:.1e}" if value else "0"

@@ -1,0 +1,133 @@
+"""A runner runs a model on a batch and returns named tensors. Devices, executors and ONNX files are all runners."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import nn
+
+from zoo.errors import BadInput
+from zoo.models.batch import Batch
+from zoo.validate.capture import Call
+from zoo.validate.decisions import Decision
+from zoo.validate.objective import Objective
+from zoo.validate.optimizers import OptimizerSpec, OptimizerState
+from zoo.validate.report import LayerResult
+
+Tensors = dict[str, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Task:
+    """All that a run depends on. Runners keep no weights, so a run can be repeated, or continued from any state."""
+
+    batch: Batch
+    weights: Tensors  # under the reference's names
+    objective: Objective | None = None  # without one, it is inference
+    optimizer: OptimizerSpec | None = None
+    optimizer_state: OptimizerState = field(default_factory=dict)
+    steps_done: int = 0
+    freeze_norm: bool = False
+    seed: int = 0
+
+    @property
+    def stage(self) -> str:
+        return "training" if self.objective else "inference"
+
+    def shards(self, count: int) -> list["Task"]:
+        if self.batch.size % count or not self.batch.size:
+            raise BadInput(
+                f"a batch of {self.batch.size} can't be shared evenly by {count} replicas: set --batch-size."
+            )
+        return [replace(self, batch=piece) for piece in self.batch.pieces(self.batch.size // count)]
+
+
+@dataclass
+class Run:
+    """On the CPU."""
+
+    outputs: Tensors
+    loss: Tensors = field(default_factory=dict)
+    gradients: Tensors = field(default_factory=dict)  # of parameters, and of inputs as "input:NAME"
+    buffers: Tensors = field(default_factory=dict)
+    updated: Tensors = field(default_factory=dict)  # the parameters after the step
+    optimizer_state: OptimizerState = field(default_factory=dict)
+    decisions: list[list[Decision]] = field(default_factory=list)  # for each replica
+    calls: list[Call] = field(default_factory=list)
+    layers: list[LayerResult] | None = None  # already judged, on the machine that made a saved run
+    flips: dict[str, float] = field(default_factory=dict)  # of a run that replayed decisions
+    open_ties: list[str] = field(default_factory=list)
+    unequal_replicas: list[str] = field(default_factory=list)
+    channels_last: bool = False  # a layer was seen working in that layout
+
+    def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        yield from (self.outputs | self.loss).items()
+        for kind, tensors in (("gradient of", self.gradients), ("buffer", self.buffers), ("updated", self.updated)):
+            yield from ((f"{kind} {name}", tensor) for name, tensor in tensors.items())
+        for name, state in self.optimizer_state.items():
+            yield from ((f"{key} of {name}", tensor) for key, tensor in state.items())
+
+
+class RunFailed(BadInput):
+    """The model raised an exception. It carries what was seen until then."""
+
+    calls: list[Call]
+    scope: str
+
+
+class Runner(ABC):
+    executor = "eager"
+    device = torch.device("cpu")
+    precision = "fp32"
+    replicas = 1
+    channels_last = False
+    can_repeat = True
+    why_no_layers: str | None = None
+
+    def __init__(self) -> None:
+        self.notes: list[str] = []
+
+    @abstractmethod
+    def run(self, task: Task, layers: Collection[str] = ()) -> Run:
+        """`layers` are those whose calls to capture."""
+
+    @abstractmethod
+    def repeating(self, task: Task) -> AbstractContextManager[Callable[[], object]]:
+        """A function that does the task's work once and watches nothing, for timing."""
+
+    def why_not(self, stage: str) -> str | None:
+        """Why a stage can't be run, if it can't."""
+        return None
+
+    def first_differing_layer(self, module: nn.Module, task: Task, limit: float) -> str | None:
+        """For a runner that shows no layers, and may still find where its results leave the module's."""
+        return None
+
+    def close(self) -> None:  # noqa: B027
+        pass
+
+
+def merged(runs: list[Run]) -> Run:
+    """The replicas' runs as one: gradients are averaged, and the first replica's buffers count."""
+    first = runs[0]
+    if len(runs) == 1:
+        return first
+
+    def joined(parts: list[torch.Tensor]) -> torch.Tensor:
+        return torch.cat([torch.atleast_1d(part) for part in parts])
+
+    gradients = {}
+    for name in dict.fromkeys(name for run in runs for name in run.gradients):
+        parts = [run.gradients[name] for run in runs if name in run.gradients]
+        gradients[name] = joined(parts) if name.startswith("input:") else torch.stack(parts).sum(0) / len(runs)
+    return replace(
+        first,
+        outputs={name: joined([run.outputs[name] for run in runs]) for name in first.outputs},
+        loss={name: torch.stack([run.loss[name] for run in runs]).mean() for name in first.loss},
+        gradients=gradients,
+        decisions=[made for run in runs for made in run.decisions],
+        flips={scope: max(run.flips.get(scope, 0.0) for run in runs) for one in runs for scope in one.flips},
+        open_ties=[scope for run in runs for scope in run.open_ties],
+    )

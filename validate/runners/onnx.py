@@ -1,0 +1,151 @@
+"""Runs an ONNX graph in ONNX Runtime, on the CPU or on the CUDA provider."""
+
+import json
+import tempfile
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+import torch
+
+from zoo.checkpoints.checkpoint import listing
+from zoo.errors import BadInput, Unavailable, blaming
+from zoo.models.batch import Batch
+from zoo.validate import devices
+from zoo.validate.runners.base import Run, Runner, Task
+
+_CUDA = "CUDAExecutionProvider"
+_INTEGER_OPERATORS = ("Quantize", "QLinear", "Integer", "QGemm", "QAttention", "NBits")
+_TYPES = {"float": np.float32, "double": np.float64}
+
+
+class OnnxRunner(Runner):
+    executor = "onnxruntime"
+    why_no_layers = "ONNX Runtime fuses the layers"
+
+    def __init__(
+        self, path: Path, device: torch.device = devices.CPU, precision: str = "fp32", algorithms: str = "reproducible"
+    ) -> None:
+        super().__init__()
+        check_precision(precision)
+        self.path, self.device, self.precision, self.algorithms = path, device, precision, algorithms
+        self.session = self.open_session(str(path))
+        self._placement_checked = device.type != "cuda"
+
+    def open_session(self, model: str | bytes, options: onnxruntime.SessionOptions | None = None) -> Any:
+        options = options or onnxruntime.SessionOptions()
+        options.log_severity_level = 4
+        options.intra_op_num_threads = torch.get_num_threads()
+        providers: list[Any] = ["CPUExecutionProvider"]
+        if self.device.type == "cuda":
+            if _CUDA not in onnxruntime.get_available_providers():
+                raise Unavailable(
+                    "this ONNX Runtime has no CUDA provider: install onnxruntime-gpu, or use --device cpu."
+                )
+            onnxruntime.preload_dlls()
+            search = "HEURISTIC" if self.algorithms == "reproducible" else "EXHAUSTIVE"
+            settings = {"device_id": self.device.index, "use_tf32": int(self.precision == "tf32")}
+            providers = [(_CUDA, settings | {"cudnn_conv_algo_search": search})]
+        with blaming(f"ONNX Runtime can't load {self.path.name}"):
+            session = onnxruntime.InferenceSession(model, options, providers, enable_fallback=False)
+        if self.device.type == "cuda" and session.get_providers()[0] != _CUDA:
+            raise Unavailable(
+                "ONNX Runtime fell back to the CPU: its CUDA provider needs matching CUDA and cuDNN libraries."
+            )
+        return session
+
+    def run(self, task: Task, layers: Collection[str] = ()) -> Run:
+        feeds = self.feeds(task.batch)
+        if not self._placement_checked:
+            refuse_cpu_fallback(self.profile(feeds[0]))
+            self._placement_checked = True
+        with blaming(f"{self.path.name} fails on a batch of shape {task.batch.shape}"):
+            pieces = [self.session.run(None, feed) for feed in feeds]
+            joined = [parts[0] if len(parts) == 1 else np.concatenate(parts) for parts in zip(*pieces, strict=True)]
+            names = [output.name for output in self.session.get_outputs()]
+            return Run({name: torch.tensor(values) for name, values in zip(names, joined, strict=True)})
+
+    @contextmanager
+    def repeating(self, task: Task) -> Iterator[Callable[[], object]]:
+        self.run(task)
+        feeds = self.feeds(task.batch)
+        yield lambda: [self.session.run(None, feed) for feed in feeds]
+
+    def why_not(self, stage: str) -> str | None:
+        return "an ONNX graph has no backward pass" if stage == "training" else None
+
+    def first_differing_layer(self, module: torch.nn.Module, task: Task, limit: float) -> str | None:
+        from zoo.validate.onnx_layers import first_differing_layer
+
+        return first_differing_layer(module, self, task, limit)
+
+    def feeds(self, batch: Batch) -> list[dict[str, np.ndarray]]:
+        """By name, or else by order. A graph with a fixed batch size is fed in pieces."""
+        wanted, given = self.session.get_inputs(), list(batch.tensors)
+        names = [item.name for item in wanted]
+        if not set(names) <= set(given) and len(names) != len(given):
+            raise BadInput(f"{self.path.name} takes {listing(names)}, and the model's inputs are {listing(given)}")
+        sources = names if set(names) <= set(given) else given
+        fixed = next(iter(wanted[0].shape), None) if wanted else None
+        in_pieces = isinstance(fixed, int) and 0 < fixed < batch.size and batch.size % fixed == 0
+        if in_pieces and (note := f"the graph has the fixed batch size {fixed}") not in self.notes:
+            self.notes.append(note)
+        return [
+            {
+                item.name: _as_input(piece.tensors[source], item.type)
+                for item, source in zip(wanted, sources, strict=True)
+            }
+            for piece in (batch.pieces(fixed) if in_pieces and fixed else [batch])
+        ]
+
+    def profile(self, feed: dict[str, np.ndarray], runs: int = 1) -> list[dict[str, Any]]:
+        """The events of a Chrome trace."""
+        with tempfile.TemporaryDirectory(prefix="zoo-") as folder:
+            options = onnxruntime.SessionOptions()
+            options.enable_profiling, options.profile_file_prefix = True, f"{folder}/trace"
+            session = self.open_session(str(self.path), options)
+            with blaming(f"{self.path.name} fails"):
+                for _ in range(runs):
+                    session.run(None, feed)
+            return list(json.loads(Path(session.end_profiling()).read_bytes()))
+
+
+def check_precision(precision: str) -> None:
+    if precision not in ("fp32", "tf32"):
+        raise BadInput(f"an ONNX graph has its own precision: convert it with --dtype, not --precision {precision}.")
+
+
+def refuse_cpu_fallback(events: list[dict[str, Any]]) -> None:
+    """Arithmetic on shapes is on the CPU by design. Work on more than a few values is a fallback."""
+    on_cpu = {
+        details["op_name"]
+        for details in (event.get("args", {}) for event in events)
+        if details.get("provider") == "CPUExecutionProvider" and int(details.get("output_size", 0)) > 256
+    }
+    if on_cpu:
+        raise Unavailable(
+            f"ONNX Runtime would run {listing(sorted(on_cpu))} on the CPU, not the GPU. Use --device cpu."
+        )
+
+
+def read_graph(path: Path) -> onnx.ModelProto:
+    with blaming(f"{path} is not a valid ONNX file"):
+        return onnx.load(path, format="protobuf", load_external_data=False)
+
+
+def loss_of_precision(path: Path) -> str | None:
+    graph = read_graph(path).graph
+    if any(word.lower() in node.op_type.lower() for node in graph.node for word in _INTEGER_OPERATORS):
+        return "int8"
+    halves = {onnx.TensorProto.BFLOAT16: "bfloat16", onnx.TensorProto.FLOAT16: "float16"}
+    return next((halves[held.data_type] for held in graph.initializer if held.data_type in halves), None)
+
+
+def _as_input(tensor: torch.Tensor, declared: str) -> np.ndarray:
+    name = declared.removeprefix("tensor(").removesuffix(")")
+    values = tensor.detach().cpu()
+    return (values.float() if values.dtype == torch.bfloat16 else values).numpy().astype(_TYPES.get(name, name))

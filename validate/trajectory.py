@@ -1,0 +1,72 @@
+"""Follows many training steps. Honest runs drift apart, so each step is judged from the candidate's own state."""
+
+import math
+from dataclasses import replace
+
+from zoo.progress import progress
+from zoo.validate import limits, metrics
+from zoo.validate.optimizers import step_in_float64
+from zoo.validate.report import FAILED, NOT_RUN, Check, StepResult
+from zoo.validate.runners.base import Task, Tensors
+from zoo.validate.trial import Trial, Verdict
+
+
+def follow(trial: Trial, task: Task, weights: Tensors, steps: int) -> tuple[Verdict, list[StepResult]]:
+    """Each check at its worst step. It stops at the first step that fails."""
+    start, free = task.weights, replace(task, weights=weights)
+    worst: dict[str, Check] = {}
+    results: list[StepResult] = []
+    with progress("training", steps) as advance:
+        for step in range(1, steps + 1):
+            verdict = trial.judge(task, weights)
+            if (run := verdict.run) is not None and run.loss:
+                free, free_loss = _step_freely(trial, free)
+                state = task.weights | run.buffers | run.updated
+                task = replace(task, weights=state, optimizer_state=run.optimizer_state, steps_done=step)
+                weights = state if state.keys() == weights.keys() else {n: state.get(n, w) for n, w in weights.items()}
+                results.append(StepResult(step, float(run.loss["loss"]), free_loss, _drift(run.updated, free, start)))
+                if blown := _blown_up(results):
+                    verdict.checks.insert(0, Check.failure("training", "stable loss", blown))
+            for check in verdict.checks:
+                check.step = None if check.status == NOT_RUN else step
+                if check.name not in worst or _severity(check) > _severity(worst[check.name]):
+                    worst[check.name] = check
+            if verdict.failed or not results:
+                break
+            advance(1)
+    return replace(verdict, checks=sorted(worst.values(), key=lambda check: check.name != "stable loss")), results
+
+
+def _step_freely(trial: Trial, task: Task) -> tuple[Task, float]:
+    run = trial.reference.replay(task, [], trial.limits.flip, trial.candidate.replicas)
+    weights, state = task.weights | run.buffers, {}
+    for name, gradient in run.gradients.items():
+        if name in weights and task.optimizer:
+            earlier = task.optimizer_state.get(name)
+            weights[name], state[name] = step_in_float64(
+                task.optimizer, weights[name], gradient, earlier, task.steps_done
+            )
+    moved = replace(task, weights=weights, optimizer_state=state, steps_done=task.steps_done + 1)
+    return moved, float(run.loss.get("loss", math.nan))
+
+
+def _drift(updated: Tensors, free: Task, start: Tensors) -> float:
+    def distance(others: Tensors) -> float:
+        differences = (free.weights[name] - others[name] for name in updated if name in free.weights)
+        return math.hypot(*(metrics.rms(part) * math.sqrt(part.numel()) for part in differences))
+
+    moved = distance(start)
+    return distance(updated) / moved if moved else 0.0
+
+
+def _blown_up(results: list[StepResult]) -> str | None:
+    first, last = results[0].loss, results[-1].loss
+    if not math.isfinite(last):
+        return f"the loss is {'NaN' if math.isnan(last) else 'infinite'}"
+    if last > limits.EXPLOSION * max(abs(first), 1.0):
+        return f"the loss exploded from {first:.3g} to {last:.3g}"
+    return None
+
+
+def _severity(check: Check) -> float:
+    return math.inf if check.status == FAILED else (check.error or 0.0) / (check.limit or 1.0)

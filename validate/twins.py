@@ -1,0 +1,162 @@
+"""Judges each call of a layer by itself: its float64 twin gets the candidate's own input and incoming gradient."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+from torch.utils._pytree import tree_map_only
+
+from zoo.errors import is_out_of_memory
+from zoo.models.batch import named_tensors
+from zoo.validate import metrics
+from zoo.validate.borrowing import tensors_of
+from zoo.validate.capture import Call
+from zoo.validate.decisions import Decision, Replayer
+from zoo.validate.interception import Interceptor, tracking_scope
+from zoo.validate.report import WHOLE_MODEL, LayerResult
+
+
+def layers_of(module: nn.Module, name: str = "") -> list[str]:
+    """The smallest modules that are called, and that hold all that they use."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return []
+    children = dict(module.named_children())
+    uses_its_children = isinstance(module, nn.MultiheadAttention) or parametrize.is_parametrized(module)
+    owns_all_parameters = 0 < len(list(module.parameters(recurse=False))) == len(list(module.parameters()))
+    if not children or uses_its_children or owns_all_parameters:
+        return [name]
+    return [layer for key, child in children.items() for layer in layers_of(child, f"{name}.{key}".lstrip("."))]
+
+
+def blocks_of(module: nn.Module) -> list[str]:
+    """The modules between the layers and the whole model."""
+    layers = layers_of(module)
+    above = (layer.rsplit(".", depth)[0] for layer in layers for depth in range(1, layer.count(".") + 1))
+    return list(dict.fromkeys(above))
+
+
+class Twins:
+    """`module` is the reference, in float64 and in the candidate's mode."""
+
+    def __init__(self, module: nn.Module, stage: str, flip_limit: float) -> None:
+        self.module, self.stage, self.flip_limit = module, stage, flip_limit
+        self.names = {id(tensor): name for name, tensor in tensors_of(module).items()}
+        self.decided: list[Decision] = []  # on the candidate's input, where it showed no decision of its own
+        self.unjudged: list[str] = []
+
+    def judge(self, call: Call, with_buffers: bool = True) -> LayerResult | None:
+        layer, training = self.module.get_submodule(call.layer), self.stage == "training"
+        inputs = [_wide(tensor).requires_grad_(at in call.differentiable) for at, tensor in enumerate(call.inputs)]
+        # Layers that work in place need an input that is no leaf.
+        fed = {id(old): new.clone() if new.requires_grad else new for old, new in zip(call.inputs, inputs, strict=True)}
+        args, kwargs = tree_map_only(torch.Tensor, lambda tensor: fed[id(tensor)], call.arguments)
+        replayer = Replayer(call.decisions, self.flip_limit, only_ties=True)
+        torch.set_rng_state(call.random_state)
+        try:
+            with (
+                torch.set_grad_enabled(training),
+                tracking_scope(dict(layer.named_modules(prefix=call.layer)), replayer),
+                Interceptor(training, replayer if training else None, widen=True),
+            ):
+                outputs = dict(named_tensors("output", layer(*args, **kwargs)))
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            self.unjudged.append(call.layer)  # The port's layer of this name takes other arguments.
+            return None
+        self.decided += replayer.made
+        errors = {name: _output_error(call, name, output) for name, output in outputs.items() if name in call.outputs}
+        if not errors:
+            self.unjudged.append(call.layer)
+            return None
+        parameter_errors: dict[str, float] = {}
+        if training and all(map(math.isfinite, errors.values())):
+            if with_buffers:
+                errors |= self._buffer_errors(call, layer)
+            for name in call.detached & outputs.keys():
+                if outputs[name].requires_grad:
+                    errors[f"gradient through {name}"] = metrics.Broken("it is missing")
+            of_inputs, parameter_errors = self._gradient_errors(call, layer, inputs, outputs, replayer.kinks_met)
+            errors |= of_inputs
+        worst = max(errors, key=errors.__getitem__)
+        parameter = max(parameter_errors, key=parameter_errors.__getitem__, default=None)
+        name = call.layer or WHOLE_MODEL
+        return LayerResult(self.stage, name, worst, errors[worst], parameter, parameter_errors.get(parameter or ""))
+
+    def _buffer_errors(self, call: Call, layer: nn.Module) -> dict[str, float]:
+        buffers = {name: held for name, held in layer.named_buffers(prefix=call.layer) if held.is_floating_point()}
+        floor = 0.01 * max(map(metrics.rms, buffers.values()), default=0.0)
+        return {
+            name.removeprefix(call.layer + "."): _error_where_finite(call.buffers[name], buffer, floor)
+            for name, buffer in buffers.items()
+            if name in call.buffers
+        }
+
+    def _gradient_errors(
+        self,
+        call: Call,
+        layer: nn.Module,
+        inputs: list[torch.Tensor],
+        outputs: Mapping[str, torch.Tensor],
+        kinks: set[float],
+    ) -> tuple[dict[str, float], dict[str, float]]:
+        incoming = {name: _wide(given) for name, given in call.incoming.items() if name in outputs}
+        incoming = {name: given for name, given in incoming.items() if outputs[name].requires_grad}
+        sources: dict[int | str, torch.Tensor] = {at: inputs[at] for at in sorted(call.differentiable)}
+        sources |= {self.names[id(held)]: held for held in layer.parameters() if held.requires_grad}
+        if not (call.gradients_seen and incoming and sources and all(map(metrics.is_finite, incoming.values()))):
+            return {}, {}
+        ends = [outputs[name] for name in incoming]
+        found = torch.autograd.grad(ends, list(sources.values()), list(incoming.values()), allow_unused=True)
+        exact = {key: gradient.to_dense() for key, gradient in zip(sources, found, strict=True) if gradient is not None}
+        incoming_norm = math.hypot(*(metrics.rms(given) * math.sqrt(given.numel()) for given in incoming.values()))
+        largest = max((metrics.rms(gradient) for key, gradient in exact.items() if isinstance(key, str)), default=0.0)
+        of_inputs, of_parameters = {}, {}
+        for key, gradient in exact.items():
+            given = call.gradients.get(key)
+            if given is None and not gradient.any():
+                continue
+            if isinstance(key, int):
+                of_inputs[f"gradient of input {key + 1}".removesuffix(" 1")] = _input_error(
+                    given, gradient, call.inputs[key], kinks
+                )
+            elif not sources[key]._backward_hooks:
+                # A bias's gradient is a long sum of the incoming one, and may cancel to nothing.
+                is_sum = sum(size > 1 for size in gradient.shape) <= 1
+                floor = 0.1 * incoming_norm / math.sqrt(max(gradient.numel(), 1)) if is_sum else 0.01 * largest
+                of_parameters[key] = _error_where_finite(given, gradient, floor)
+        return of_inputs, of_parameters
+
+
+def _wide(tensor: torch.Tensor) -> torch.Tensor:
+    wide = (
+        torch.promote_types(tensor.dtype, torch.float64) if tensor.is_floating_point() or tensor.is_complex() else None
+    )
+    return tensor.to(dtype=wide, copy=True, memory_format=torch.contiguous_format)
+
+
+def _output_error(call: Call, name: str, exact: torch.Tensor) -> float:
+    error = _error_where_finite(call.outputs[name], exact)
+    if not metrics.is_finite(exact) and exact.isnan().any() and all(map(metrics.is_finite, call.inputs)):
+        return metrics.Broken("it holds NaN, and so does the reference")
+    return error
+
+
+def _error_where_finite(value: torch.Tensor | None, exact: torch.Tensor, floor: float = 0.0) -> float:
+    """A mask's -inf, or a NaN from an earlier layer, is not this layer's fault."""
+    error = metrics.error(value, exact, floor)
+    if math.isfinite(error) or value is None or value.shape != exact.shape:
+        return error
+    finite = exact.isfinite()
+    return metrics.error(value[finite], exact[finite], floor)
+
+
+def _input_error(value: torch.Tensor | None, exact: torch.Tensor, fed: torch.Tensor, kinks: set[float]) -> float:
+    """Exactly on a kink, either side's slope is right."""
+    error = _error_where_finite(value, exact)
+    if not kinks or error < 1e-6 or not math.isfinite(error) or value is None:
+        return error
+    smooth = ~torch.isin(fed, torch.tensor(list(kinks), dtype=fed.dtype))
+    return min(error, _error_where_finite(value[smooth], exact[smooth]))

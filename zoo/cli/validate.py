@@ -1,0 +1,103 @@
+from typing import Annotated
+
+from typer import Option
+
+from zoo.cli import options
+from zoo.cli.output import say, say_json, say_table
+from zoo.validate.report import FAILED, Report, show
+
+
+def command(
+    model: options.Model,
+    device: options.Device = "auto",
+    candidate: options.Candidate = None,
+    checkpoint: options.Checkpoint = None,
+    key: options.Key = None,
+    map_file: options.MapFile = None,
+    checks: options.Checks = "inference,training",
+    precision: options.Precision = "fp32",
+    algorithms: options.Algorithms = "reproducible",
+    executor: options.Executor = "eager",
+    exact: options.Exact = False,
+    optimizer: options.Optimizer = "sgd",
+    steps: options.Steps = 1,
+    freeze_norm: options.FreezeNorm = False,
+    record: options.Record = False,
+    tolerances: options.Tolerances = None,
+    save_run: Annotated[
+        str | None, Option(metavar="FILE", help="Keep the batch and what this machine computed.")
+    ] = None,
+    run: Annotated[str | None, Option(metavar="FILE", help="Judge a saved run. It needs no GPU.")] = None,
+    expect: options.Expect = None,
+    min_snr: options.MinSnr = None,
+    min_agreement: options.MinAgreement = None,
+    model_arg: options.ModelArgs = None,
+    random_weights: options.RandomWeights = False,
+    seed: options.Seed = 0,
+    input_shape: options.InputShape = None,
+    batch_size: options.BatchSize = None,
+    data: options.Data = None,
+    inputs: options.Inputs = None,
+    out: options.Out = None,
+    as_json: options.Json = False,
+) -> int:
+    """Check inference and a training step against the same model in float64."""
+    keywords = options.as_keywords(locals(), leave_out=("model", "out"))
+    from zoo.pipeline.jobs import Job, run_and_report
+
+    report = run_and_report(Job(model, keywords), out)
+    if as_json:
+        say_json(report.to_dict())
+    else:
+        render(report)
+    return 0 if report.passed else 1
+
+
+def render(report: Report) -> None:
+    if report.mapping:
+        say_table(("file's layer", "model's layer"), report.mapping.items())
+        say()
+    found = report.environment
+    hardware = f" ({found['gpu']}, driver {found['driver']}, cuDNN {found['cudnn']})" if "gpu" in found else ""
+    facts = {
+        "model": f"{report.model}, weights: {report.weights}",
+        "candidate": report.candidate,
+        "run": found and f"{report.device}{hardware}, {report.precision}, {report.executor}, torch {found['torch']}",
+        "batch": report.batch,
+        "optimizer": report.optimizer,
+        "limits": report.tolerances_detail and f"{report.tolerances}: {report.tolerances_detail}",
+    }
+    say("\n".join(f"{name + ':':11}{text}" for name, text in facts.items() if text) + "\n")
+    on_gpu = any(check.cpu_error is not None for check in report.checks)
+    header = ["check", "result", "error", *(["CPU's error", "GPU - CPU"] * on_gpu), "limit", "worst tensor"]
+    rows = []
+    for check in report.checks:
+        limit = check.limit is not None and f"{show(check.limit, check.unit)} {check.limit_source}"
+        detail = ": ".join(filter(None, (check.tensor, (check.reason or "").partition("\n")[0])))
+        rows.append(
+            [
+                f"{check.stage} {check.name}",
+                check.status.upper() if check.status == FAILED else check.status,
+                show(check.error, check.unit),
+                *([show(check.cpu_error), show(check.direct_difference)] * on_gpu),
+                limit or "",
+                detail + (f" (step {check.step})" if check.step else ""),
+            ]
+        )
+    say_table(header, rows)
+    say()
+    for check in report.checks:
+        if len(check.failures) > 1 and check.name == "exact":
+            say(f"{check.stage}: {len(check.failures)} of {check.compared} tensors differ from the eager run's:")
+            say("\n".join(f"  {name}" for name in check.failures))
+    if report.steps:
+        every = max(len(report.steps) // 10, 1)
+        shown = [step for step in report.steps if step.step in (1, len(report.steps)) or step.step % every == 0]
+        losses = ((step.step, f"{step.loss:.6g}", f"{step.reference_loss:.6g}", show(step.drift)) for step in shown)
+        say_table(("step", "loss", "float64 on its own", "drift"), losses)
+        say()
+    for note in report.notes:
+        say(f"note: {note}")
+    for path in report.written:
+        say(f"wrote {path}")
+    say(report.summary)

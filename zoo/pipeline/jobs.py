@@ -1,0 +1,63 @@
+"""One validation as plain data, so that it can be sent to another process, saved, and repeated."""
+
+import shlex
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from zoo.validate.options import ValidateOptions
+from zoo.validate.report import Report
+
+Result = dict[str, Any]  # a report's dictionary, with the job's command and duration; or an error in its place
+_DEFAULTS = {item.name: item.default for item in fields(ValidateOptions)} | {"checks": "inference,training", "seed": 0}
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    options: Mapping[str, Any]  # the keywords of validate_model
+
+    @property
+    def command(self) -> str:
+        words = ["zoo", "validate", self.model]
+        for name, value in self.options.items():
+            flag = {"map_file": "--map", "model_args": "--model-arg"}.get(name, "--" + name.replace("_", "-"))
+            if name == "model_args":
+                words += [word for key, given in value.items() for word in (flag, f"{key}={given!r}")]
+            elif value is not None and value is not False and value != _DEFAULTS.get(name):
+                text = ",".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
+                words += [flag] if value is True else [flag, text]
+        return shlex.join(words)
+
+    def validate(self) -> Report:
+        ValidateOptions(**{name: value for name, value in self.options.items() if name in _DEFAULTS and name != "seed"})
+        from zoo.pipeline.validate import validate_model  # after the options are checked: importing torch is slow
+
+        return validate_model(self.model, **self.options)
+
+    def result(self, report: Report, seconds: float) -> Result:
+        return {**report.to_dict(), "error": None, "command": self.command, "seconds": round(seconds, 1)}
+
+    def failure(self, message: str, exit_status: int, seconds: float = 0.0) -> Result:
+        asked = {name: self.options.get(name, _DEFAULTS[name]) for name in ("device", "precision", "executor")}
+        outcome = {"summary": f"FAILED: {message}", "error": message, "exit_status": exit_status}
+        return self.result(Report(self.model, **asked), seconds) | outcome
+
+
+def run_and_report(job: Job, out: str | None) -> Report:
+    """With `out`, an error is written there too, so that an earlier run's pass is not left standing."""
+    if out is None:
+        return job.validate()
+    from zoo.errors import ZooError
+    from zoo.validate.reports import files
+
+    folder, started = files.prepare(Path(out).expanduser(), for_sweep=False), time.monotonic()
+    try:
+        report = job.validate()
+    except ZooError as error:
+        files.write_reports(folder, [job.failure(str(error), error.exit_status, time.monotonic() - started)])
+        raise
+    report.written += map(str, files.write_reports(folder, [job.result(report, time.monotonic() - started)]))
+    return report
