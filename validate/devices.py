@@ -15,7 +15,8 @@ from typing import Any
 import torch
 
 import zoo
-from zoo.errors import BadInput, Unavailable
+from zoo.errors import Unavailable
+from zoo.validate.options import one_device
 
 CPU = torch.device("cpu")
 _CUBLAS_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
@@ -23,14 +24,12 @@ _CUBLAS_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
 
 def resolve(name: str) -> torch.device:
     """Only `auto` may choose the CPU in a GPU's place."""
-    found = re.fullmatch(r"auto|cpu|(?:gpu|cuda)(?::(\d{1,3}))?", name.strip().lower())
-    if not found:
-        raise BadInput(f"--device takes auto, cpu, gpu or cuda:N, not {name!r}.")
-    if found[0] == "cpu" or (found[0] == "auto" and why_no_gpu()):
+    name = one_device(name)
+    if name == "cpu" or (name == "auto" and why_no_gpu()):
         return CPU
     if reason := why_no_gpu():
         raise Unavailable(f"--device {name} needs a GPU, and {reason}. Use --device cpu to run on the CPU.")
-    index, count = int(found[1] or 0), torch.cuda.device_count()
+    index, count = int(name.partition(":")[2] or 0), torch.cuda.device_count()
     if index >= count:
         raise Unavailable(f"there is no cuda:{index}: this machine has {count} GPU{'s' * (count > 1)}, from cuda:0.")
     os.environ.setdefault(_CUBLAS_WORKSPACE, ":4096:8")  # cuBLAS reads it once, before its first use.
@@ -74,7 +73,10 @@ def arithmetic(device: torch.device, precision: str, algorithms: str) -> Iterato
         _set(undo, backends.cudnn, "benchmark", not reproducible)
         _set(undo, backends.cudnn, "deterministic", reproducible)
         _set(undo, torch.utils.deterministic, "fill_uninitialized_memory", False)
-        was_on, only_warned = torch.are_deterministic_algorithms_enabled(), _only_warns()
+        was_on, only_warned = (
+            torch.are_deterministic_algorithms_enabled(),
+            torch.is_deterministic_algorithms_warn_only_enabled(),
+        )
         # Some backward kernels have no deterministic form; they warn, and the report lists them.
         undo.callback(torch._C._set_deterministic_algorithms, was_on, warn_only=only_warned)
         torch._C._set_deterministic_algorithms(reproducible, warn_only=True)
@@ -103,9 +105,6 @@ def environment(device: torch.device) -> dict[str, Any]:
         with suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)
     return found
-
-
-_only_warns = torch.is_deterministic_algorithms_warn_only_enabled
 
 
 def _set(undo: ExitStack, owner: Any, name: str, value: Any) -> None:

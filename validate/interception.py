@@ -42,7 +42,9 @@ class Interceptor(TorchFunctionMode):
             if name == "float":
                 func = torch.Tensor.double if func is torch.Tensor.float else func
             elif name not in ("view", "get", "set"):
-                changes_first = func.__name__.endswith("_") and not func.__name__.startswith("__") or name == "setitem"
+                changes_first = (
+                    func.__name__.endswith("_") and not func.__name__.startswith("__")
+                ) or name == "setitem"
                 args = (*args[:changes_first], *map(_widened, args[changes_first:]))
                 kwargs = {key: _widened(value) for key, value in kwargs.items()}
         if name in _NOISE and "generator" not in kwargs and "out" not in kwargs:

@@ -19,6 +19,8 @@ class Objective:
 
     custom: Callable[..., torch.Tensor] | None = None  # called as custom(result, labels)
     seed: int = 0
+    in_float64: bool = True
+    labelled_only: bool = False
 
     def __call__(self, result: Any, labels: Any) -> torch.Tensor | None:
         if self.custom is not None:
@@ -26,8 +28,9 @@ class Objective:
             if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
                 raise BadInput("loss= must return a tensor with one value")
             return loss.reshape(())
+        dtype = torch.float64 if self.in_float64 else torch.float32
         outputs = {
-            name: (torch.view_as_real(output) if output.is_complex() else output).double()
+            name: (torch.view_as_real(output) if output.is_complex() else output).to(dtype)
             for name, output in named_outputs(result).items()
             if (output.is_floating_point() or output.is_complex()) and output.numel()
         }
@@ -40,6 +43,7 @@ class Objective:
         terms = [
             self._seeded_loss(name, output) if (loss := given.get(name)) is None else loss
             for name, output in outputs.items()
+            if given.get(name) is not None or not self.labelled_only
         ]
         return torch.stack(terms).sum() if terms else None
 

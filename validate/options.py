@@ -1,6 +1,7 @@
 """What a validation is asked to do. Plain data, without torch."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -24,6 +25,20 @@ def some_of(flag: str, values: str | Sequence[str], allowed: Sequence[str]) -> t
     return tuple(dict.fromkeys(one_of(flag, value, allowed) for value in given or [""]))
 
 
+def parse_devices(text: str) -> tuple[str, ...]:
+    names = tuple(dict.fromkeys(name.strip().lower() for name in text.split(",")))
+    for name in names:
+        if not re.fullmatch(r"auto|cpu|(gpu|cuda)(:\d{1,3})?", name):
+            raise BadInput(f"--device takes auto, cpu, gpu or cuda:N, not {name!r}.")
+    return names
+
+
+def one_device(text: str) -> str:
+    if len(names := parse_devices(text)) > 1:
+        raise BadInput(f"--device takes one device here, not {text!r}. `zoo sweep` takes lists.")
+    return names[0]
+
+
 @dataclass
 class ValidateOptions:
     device: str = "auto"
@@ -44,7 +59,7 @@ class ValidateOptions:
     min_agreement: float | None = None
 
     def __post_init__(self) -> None:
-        self.device = str(self.device).strip().lower()
+        self.device = one_device(str(self.device))
         asked = some_of("--checks", self.checks, STAGES)
         self.checks = tuple(stage for stage in STAGES if stage in asked)
         self.precision = one_of("--precision", self.precision, PRECISIONS)

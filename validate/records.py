@@ -45,7 +45,7 @@ def file_name(model: str) -> str:
 def find(model: str, conditions: Conditions, folder: str | None) -> tuple[dict[str, float], str]:
     """The recorded limits by the keys of checks, and in words where they are from or why there are none."""
     reasons = []
-    for path in _paths(model, folder):
+    for path in paths(model, folder):
         entries = read(path)
         where = "the shipped record" if path.parent == SHIPPED else str(path)
         differences = [[key for key, value in asdict(conditions).items() if entry[key] != value] for entry in entries]
@@ -62,22 +62,24 @@ def find(model: str, conditions: Conditions, folder: str | None) -> tuple[dict[s
 
 
 def recorded_devices(model: str, folder: str | None = None) -> list[str]:
-    return sorted({entry["device"] for path in _paths(model, folder) for entry in read(path)})
+    return sorted({entry["device"] for path in paths(model, folder) for entry in read(path)})
 
 
-def write(
-    model: str, conditions: Conditions, worst: dict[str, float], measured: dict[str, Any], folder: str | None
-) -> Path:
-    """Add or replace one entry, and keep the others."""
-    path = Path(folder or DEFAULT_FOLDER).expanduser() / file_name(model)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path = _existing(path) or path
+def new_entry(conditions: Conditions, worst: dict[str, float], measured: dict[str, Any]) -> Entry:
     bounds = limits.BY_PRECISION[conditions.precision]
     entry: Entry = asdict(conditions) | {"measured": measured}
     for key, error in worst.items():
         stage, kind = key.split(".")
         limit = bounds.bounded(kind, limits.MARGIN * error)
         entry.setdefault(stage, {})[kind] = {"worst": float(f"{error:.1e}"), "limit": float(f"{limit:.1e}")}
+    return entry
+
+
+def add(model: str, entry: Entry, folder: str | None) -> Path:
+    """Add or replace one entry, and keep the others."""
+    path = Path(folder or DEFAULT_FOLDER).expanduser() / file_name(model)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path = _existing(path) or path
     with atomic.staging(path) as staged, atomic.locked(path.parent):
         entries = read(path) if path.exists() else []
         same = [old for old in entries if all(old[key] == entry[key] for key in _MATCHED)]
@@ -137,7 +139,7 @@ def _limits_of(entry: Entry) -> dict[str, float]:
     return {f"{stage}.{kind}": values["limit"] for stage in STAGES for kind, values in entry.get(stage, {}).items()}
 
 
-def _paths(model: str, folder: str | None) -> list[Path]:
+def paths(model: str, folder: str | None) -> list[Path]:
     own = Path(folder or DEFAULT_FOLDER).expanduser()
     if folder and own.exists() and not own.is_dir():
         raise BadInput(f"--tolerances takes the folder that holds {file_name(model)}, and {folder} is a file")

@@ -14,6 +14,7 @@ from zoo.validate.capture import Call
 from zoo.validate.decisions import Decision
 from zoo.validate.objective import Objective
 from zoo.validate.optimizers import OptimizerSpec, OptimizerState
+from zoo.validate.profiling import Profile, profile_torch
 from zoo.validate.report import LayerResult
 
 Tensors = dict[str, torch.Tensor]
@@ -96,6 +97,10 @@ class Runner(ABC):
     @abstractmethod
     def repeating(self, task: Task) -> AbstractContextManager[Callable[[], object]]:
         """A function that does the task's work once and watches nothing, for timing."""
+
+    def profile(self, task: Task) -> Profile:
+        with self.repeating(task) as work:
+            return profile_torch(work, self.device)
 
     def why_not(self, stage: str) -> str | None:
         """Why a stage can't be run, if it can't."""

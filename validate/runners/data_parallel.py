@@ -9,7 +9,6 @@ import tempfile
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
 from datetime import timedelta
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
@@ -24,6 +23,7 @@ from zoo.errors import CheckFailed, ZooError, blaming, brief
 from zoo.models.batch import Batch
 from zoo.validate import metrics
 from zoo.validate.decisions import Recorder
+from zoo.validate.profiling import Profile
 from zoo.validate.runners.base import Run, Task, merged
 from zoo.validate.runners.module import ModuleRunner
 
@@ -64,6 +64,10 @@ class DataParallelRunner(ModuleRunner):
         self._ask("begin", task.shards(self.replicas))
         yield lambda: self._ask("repeat", [None] * self.replicas)
         self._ask("end", [None] * self.replicas)
+
+    def profile(self, task: Task) -> Profile:
+        first: Profile = self._ask("profile", task.shards(self.replicas))[0]
+        return first
 
     def close(self) -> None:
         for process, connection in self._workers:
@@ -148,7 +152,7 @@ def serve(descriptor: int) -> None:
     with suppress(EOFError, KeyboardInterrupt, ConnectionError):
         while True:
             message = connection.recv_bytes()
-            answer: Any
+            answer: Any = None
             try:
                 action, argument = pickle.loads(message)
                 if action == "start":
@@ -162,7 +166,8 @@ def serve(descriptor: int) -> None:
                     work()
                 elif action == "end":
                     timing.close()
-                answer = replace(replica.run(argument), calls=[]) if action == "run" else None
+                else:
+                    answer = replica.run(argument) if action == "run" else replica.profile(argument)
             except Exception as error:
                 answer = error if isinstance(error, ZooError) else CheckFailed(f"a replica failed: {brief(error)}")
             connection.send_bytes(pickle.dumps(answer))

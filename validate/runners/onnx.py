@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +17,7 @@ from zoo.checkpoints.checkpoint import listing
 from zoo.errors import BadInput, Unavailable, blaming
 from zoo.models.batch import Batch
 from zoo.validate import devices
+from zoo.validate.profiling import Profile
 from zoo.validate.runners.base import Run, Runner, Task
 
 _CUDA = "CUDAExecutionProvider"
@@ -61,7 +63,7 @@ class OnnxRunner(Runner):
     def run(self, task: Task, layers: Collection[str] = ()) -> Run:
         feeds = self.feeds(task.batch)
         if not self._placement_checked:
-            refuse_cpu_fallback(self.profile(feeds[0]))
+            refuse_cpu_fallback(self._trace(feeds[0], runs=1))
             self._placement_checked = True
         with blaming(f"{self.path.name} fails on a batch of shape {task.batch.shape}"):
             pieces = [self.session.run(None, feed) for feed in feeds]
@@ -102,7 +104,16 @@ class OnnxRunner(Runner):
             for piece in (batch.pieces(fixed) if in_pieces and fixed else [batch])
         ]
 
-    def profile(self, feed: dict[str, np.ndarray], runs: int = 1) -> list[dict[str, Any]]:
+    def profile(self, task: Task) -> Profile:
+        events = self._trace(self.feeds(task.batch)[0], runs=2)
+        warm = max(event["ts"] for event in events if event["name"] == "model_run")
+        seconds: Counter[str] = Counter()
+        for event in events:
+            if event["ts"] >= warm and event["name"].endswith("_kernel_time"):
+                seconds[event["args"]["op_name"]] += event["dur"] / 1e6
+        return Profile(dict(seconds), events)
+
+    def _trace(self, feed: dict[str, np.ndarray], runs: int) -> list[dict[str, Any]]:
         """The events of a Chrome trace."""
         with tempfile.TemporaryDirectory(prefix="zoo-") as folder:
             options = onnxruntime.SessionOptions()

@@ -4,7 +4,8 @@ from typing import Annotated, Any
 from typer import Option
 
 from zoo.cli import options
-from zoo.cli.output import human_size, say, say_json, say_table
+from zoo.cli.output import say, say_json, say_table
+from zoo.plain import human_size
 
 
 def command(

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import errors
-
 from huggingface_hub.utils import disable_progress_bars
 
 from zoo.errors import BadInput, Unavailable, brief

@@ -2,7 +2,7 @@
 
 import tempfile
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -15,7 +15,8 @@ from zoo.checkpoints.table import ONNX
 from zoo.errors import BadInput
 from zoo.models import qint8, sources
 from zoo.models.batch import Batch
-from zoo.models.build import Model, fit_module
+from zoo.models.build import Model, build, fit_module
+from zoo.models.options import ModelOptions
 from zoo.models.sources import Source
 from zoo.models.torch_state import from_state_dict, to_torch
 from zoo.validate import devices, fidelity, limits
@@ -40,6 +41,27 @@ class Candidate:
     lossy: str | None = None  # int8, bfloat16 or float16
     checks: list[Check] = field(default_factory=list)  # of the file's tensors
     notes: list[str] = field(default_factory=list)
+
+
+def choose(
+    reference: Model,
+    candidate: nn.Module | Source | None,
+    reading: tuple[str | None, str | None],
+    model_options: ModelOptions,
+    asked: ValidateOptions,
+    make_optimizer: OptimizerFactory | None = None,
+) -> Candidate:
+    """`reading` is the key and the map of a file."""
+    if candidate is None:
+        return of_model(reference, asked, make_optimizer)
+    if asked.record:
+        raise BadInput("a record holds the limits of the model itself: leave --candidate out.")
+    if isinstance(candidate, nn.Module):
+        return of_port(reference, candidate, asked, make_optimizer)
+    if not sources.is_model(candidate):
+        return of_file(reference, candidate, *reading, asked)
+    port = build(str(candidate), replace(model_options, checkpoint=None, key=None, map_file=None)).module
+    return replace(of_port(reference, port, asked, make_optimizer), label=str(candidate))
 
 
 def of_model(model: Model, options: ValidateOptions, make_optimizer: OptimizerFactory | None = None) -> Candidate:

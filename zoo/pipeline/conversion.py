@@ -1,7 +1,6 @@
 """What a conversion is asked to do, and what it reports. Plain data, without torch."""
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -10,10 +9,10 @@ from typing import Any
 from zoo.checkpoints.table import ONNX
 from zoo.errors import BadInput
 from zoo.models.options import BatchOptions, ModelOptions
+from zoo.plain import parse_size
 
 DTYPE_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 QUANTIZE_MODES = ("int8-weights", "int8-dynamic", "int8-static")
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 _IN_PROVENANCE = (
     *("dtype", "quantize", "keep_float", "key", "strip_prefix", "drop_tied", "shard_size", "opset"),
     *("reduce_range", "random_weights", "model_args", "seed", "input_shape"),
@@ -60,7 +59,7 @@ class ConvertOptions:
         given = [self.keep_float] if isinstance(self.keep_float, str) else self.keep_float
         self.keep_float = [part.strip() for text in given for part in text.split(",") if part.strip()]
         if self.shard_size is not None:
-            self.shard_size = _parse_size(str(self.shard_size))
+            self.shard_size = parse_size("--shard-size", str(self.shard_size))
         if self.min_snr is not None and not math.isfinite(self.min_snr):
             raise BadInput("--min-snr takes a number of decibels.")
         if self.min_agreement is not None and not 0 <= self.min_agreement <= 1:
@@ -146,14 +145,6 @@ class Conversion:
 
     def to_dict(self) -> dict[str, Any]:
         return {"passed": True, **asdict(self), "files": list(map(str, self.files)), "bytes": self.bytes}
-
-
-def _parse_size(text: str) -> int:
-    found = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*([kmgt]i?|)b?\s*", text.lower())
-    size = int(float(found[1]) * _UNITS[found[2]]) if found else 0
-    if size < 1:
-        raise BadInput(f"--shard-size takes a size such as 2GB or 500MiB, not {text!r}.")
-    return size
 
 
 def _plain(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """One validation as plain data, so that it can be sent to another process, saved, and repeated."""
 
+import os
 import shlex
 import time
 from collections.abc import Mapping
@@ -7,17 +8,25 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from zoo.errors import ZooError
+from zoo.plain import finite
 from zoo.validate.options import ValidateOptions
 from zoo.validate.report import Report
 
 Result = dict[str, Any]  # a report's dictionary, with the job's command and duration; or an error in its place
 _DEFAULTS = {item.name: item.default for item in fields(ValidateOptions)} | {"checks": "inference,training", "seed": 0}
+# A quarter of a validation's time goes to page faults, unless torch asks for large pages. It reads this at its start.
+HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": os.environ.get("THP_MEM_ALLOC_ENABLE", "1")}
 
 
 @dataclass(frozen=True)
 class Job:
     model: str
     options: Mapping[str, Any]  # the keywords of validate_model
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {name: self.options.get(name, _DEFAULTS[name]) for name in ("device", "precision", "executor")}
 
     @property
     def command(self) -> str:
@@ -31,33 +40,40 @@ class Job:
                 words += [flag] if value is True else [flag, text]
         return shlex.join(words)
 
-    def validate(self) -> Report:
+    def check_options(self) -> None:
         ValidateOptions(**{name: value for name, value in self.options.items() if name in _DEFAULTS and name != "seed"})
+
+    def validate(self) -> Report:
+        self.check_options()
         from zoo.pipeline.validate import validate_model  # after the options are checked: importing torch is slow
 
         return validate_model(self.model, **self.options)
 
     def result(self, report: Report, seconds: float) -> Result:
-        return {**report.to_dict(), "error": None, "command": self.command, "seconds": round(seconds, 1)}
+        ran = {"error": None, "job": self.settings, "command": self.command, "seconds": round(seconds, 1)}
+        return dict(finite(report.to_dict())) | ran
 
     def failure(self, message: str, exit_status: int, seconds: float = 0.0) -> Result:
-        asked = {name: self.options.get(name, _DEFAULTS[name]) for name in ("device", "precision", "executor")}
         outcome = {"summary": f"FAILED: {message}", "error": message, "exit_status": exit_status}
-        return self.result(Report(self.model, **asked), seconds) | outcome
+        return self.result(Report(self.model, **self.settings), seconds) | outcome
 
 
 def run_and_report(job: Job, out: str | None) -> Report:
     """With `out`, an error is written there too, so that an earlier run's pass is not left standing."""
+    os.environ.update(HUGE_PAGES)
     if out is None:
         return job.validate()
-    from zoo.errors import ZooError
     from zoo.validate.reports import files
 
-    folder, started = files.prepare(Path(out).expanduser(), for_sweep=False), time.monotonic()
+    folder, started = files.prepare(Path(out).expanduser()), time.monotonic()
     try:
         report = job.validate()
     except ZooError as error:
-        files.write_reports(folder, [job.failure(str(error), error.exit_status, time.monotonic() - started)])
+        files.write_reports(
+            folder, files.summary_of([job.failure(str(error), error.exit_status, time.monotonic() - started)])
+        )
         raise
-    report.written += map(str, files.write_reports(folder, [job.result(report, time.monotonic() - started)]))
+    report.written += map(
+        str, files.write_reports(folder, files.summary_of([job.result(report, time.monotonic() - started)]))
+    )
     return report

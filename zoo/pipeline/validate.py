@@ -21,7 +21,6 @@ from zoo.models.matching import Mismatch
 from zoo.models.options import BatchOptions, ModelOptions
 from zoo.models.sources import Source
 from zoo.pipeline import candidates
-from zoo.pipeline.candidates import Candidate
 from zoo.pipeline.load import as_text
 from zoo.pipeline.validation import Validation
 from zoo.validate import devices, saved_runs
@@ -88,7 +87,9 @@ def validate_model(
                 return Validation.of_saved_run(reference, saved, asked, loss).report()
             reference = _reference(model, model_options)
             try:
-                on_trial = _candidate(reference, candidate, for_candidate, model_options, asked, candidate_optimizer)
+                on_trial = candidates.choose(
+                    reference, candidate, for_candidate, model_options, asked, candidate_optimizer
+                )
             except Mismatch as error:
                 if not is_file:
                     raise
@@ -121,26 +122,6 @@ def _reference(model: str | nn.Module, options: ModelOptions) -> Model:
             "a module has its own weights: checkpoint=, model_args= and random_weights= need a model's name."
         )
     return Model.of_module(model)
-
-
-def _candidate(
-    reference: Model,
-    candidate: nn.Module | Source | None,
-    reading: tuple[str | None, str | None],
-    model_options: ModelOptions,
-    asked: ValidateOptions,
-    make_optimizer: OptimizerFactory | None,
-) -> Candidate:
-    if candidate is None:
-        return candidates.of_model(reference, asked, make_optimizer)
-    if asked.record:
-        raise BadInput("a record holds the limits of the model itself: leave --candidate out.")
-    if isinstance(candidate, nn.Module):
-        return candidates.of_port(reference, candidate, asked, make_optimizer)
-    if not sources.is_model(candidate):
-        return candidates.of_file(reference, candidate, *reading, asked)
-    port = build(str(candidate), replace(model_options, checkpoint=None, key=None, map_file=None)).module
-    return replace(candidates.of_port(reference, port, asked, make_optimizer), label=str(candidate))
 
 
 def _check_run_destination(path: Path) -> None:

@@ -111,7 +111,9 @@ class Validation:
         measured = {"date": datetime.date.today().isoformat(), "hardware": found.get("gpu", found["cpu"])}
         measured |= {"weights": self.model.weights, "seeds": RECORDED_SEEDS}
         measured |= {name: found[name] for name in ("torch", "cuda", "cudnn", "driver") if found.get(name)}
-        path = records.write(self.model.record.name, self.conditions, worst, measured, self.options.tolerances)
+        path = records.add(
+            self.model.record.name, records.new_entry(self.conditions, worst, measured), self.options.tolerances
+        )
         reports[0].written.append(str(path))
         return reports[0]
 

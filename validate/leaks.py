@@ -1,0 +1,60 @@
+"""Tells whether memory, or the number of live tensors, keeps growing once training has warmed up."""
+
+import ctypes
+import gc
+import statistics
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from zoo.plain import human_size
+
+_WARM_UP = 0.2  # of the steps
+_SAMPLES = 9
+_ALLOCATOR_NOISE = 4_000_000
+
+
+@dataclass
+class Trend:
+    name: str
+    grows: bool
+    detail: str
+
+
+class Watch:
+    def __init__(self, steps: int, device: torch.device) -> None:
+        first = max(2, round(_WARM_UP * steps))
+        self.steps = {first + (steps - first) * at // (_SAMPLES - 1) for at in range(_SAMPLES)}
+        self.device = device
+        self.samples: dict[str, list[int]] = {}
+
+    def after(self, step: int) -> None:
+        if step not in self.steps:
+            return
+        gc.collect()
+        tensors = [held for held in gc.get_objects() if issubclass(type(held), torch.Tensor)]
+        found = {
+            "live tensors": len(tensors),
+            "their bytes": sum(held.numel() * held.element_size() for held in tensors),
+        }
+        del tensors
+        with suppress(AttributeError):
+            ctypes.CDLL(None).malloc_trim(0)  # glibc keeps freed memory, which would look like growth.
+        found["memory"] = psutil.Process().memory_info().rss
+        if self.device.type == "cuda":
+            found["GPU memory"] = torch.cuda.memory_allocated(self.device)
+        for name, value in found.items():
+            self.samples.setdefault(name, []).append(value)
+
+    def trends(self) -> Iterator[Trend]:
+        """A leak rises in each third of the run. A cache that fills once does not."""
+        for name, values in self.samples.items():
+            third, noise = len(values) // 3, _ALLOCATOR_NOISE if name == "memory" else 0
+            early, middle, late = map(statistics.median, (values[:third], values[third:-third], values[-third:]))
+            grows = middle > early + noise and late > middle + noise
+            shown: Callable[[int], str] = str if name == "live tensors" else human_size
+            detail = f"from {shown(values[0])} after the warm-up to {shown(values[-1])}"
+            yield Trend(name, grows, detail + (", and still growing: a leak" if grows else ""))

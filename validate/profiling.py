@@ -1,0 +1,72 @@
+"""Which kernels a piece of work spends its time in, and how much memory it holds."""
+
+import json
+import tempfile
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+
+@dataclass
+class Profile:
+    seconds: dict[str, float]  # by kernel, not counting the kernels that it calls
+    events: list[dict[str, Any]]  # of a Chrome trace
+
+
+def profile_torch(work: Callable[[], object], device: torch.device) -> Profile:
+    kinds = torch.profiler.ProfilerActivity
+    work()
+    with torch.profiler.profile(activities=[kinds.CPU, kinds.CUDA] if device.type == "cuda" else [kinds.CPU]) as trace:
+        work()
+    seconds: Counter[str] = Counter()
+    for event in trace.key_averages():
+        seconds[event.key] += (
+            event.self_device_time_total if device.type == "cuda" else event.self_cpu_time_total
+        ) / 1e6
+    with tempfile.TemporaryDirectory(prefix="zoo-") as folder:
+        trace.export_chrome_trace(f"{folder}/trace.json")
+        return Profile(dict(seconds), json.loads(Path(folder, "trace.json").read_bytes())["traceEvents"])
+
+
+def resident_bytes(processes: list[psutil.Process]) -> int:
+    total = 0
+    for process in processes:
+        with suppress(psutil.Error):
+            total += process.memory_info().rss
+    return total
+
+
+@dataclass
+class Peak:
+    resident: int = 0
+    gpu: int | None = None  # as torch's allocator counts it
+
+
+@contextmanager
+def peak_memory(device: torch.device, with_children: bool = False) -> Iterator[Callable[[], Peak]]:
+    """Yields a function that gives the peak since the block began."""
+    own = psutil.Process()
+    processes = [own, *own.children(recursive=True)] if with_children else [own]
+    highest, done = resident_bytes(processes), threading.Event()
+
+    def sample() -> None:
+        nonlocal highest
+        while not done.wait(0.002):
+            highest = max(highest, resident_bytes(processes))
+
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+    thread = threading.Thread(target=sample, daemon=True)
+    thread.start()
+    try:
+        yield lambda: Peak(highest, torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None)
+    finally:
+        done.set()
+        thread.join()

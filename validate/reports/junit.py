@@ -1,0 +1,46 @@
+"""JUnit XML: a suite for each job, and a case for each check."""
+
+import re
+from typing import Any
+from xml.etree import ElementTree as xml
+
+from zoo.validate.report import FAILED, NOT_RUN, show
+
+_NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+
+
+def render(summary: dict[str, Any]) -> str:
+    root = xml.Element("testsuites", name="zoo")
+    for result in summary["results"]:
+        name = " ".join(result[key] for key in ("model", "device", "precision", "executor"))
+        suite = xml.SubElement(root, "testsuite", name=name, time=str(result["seconds"]))
+        for check in result["checks"]:
+            case = xml.SubElement(suite, "testcase", classname=name, name=f"{check['stage']} {check['name']}")
+            if check["status"] == NOT_RUN:
+                xml.SubElement(case, "skipped", message=check["reason"])
+            elif check["status"] == FAILED:
+                xml.SubElement(
+                    case, "failure", message=describe(check)
+                ).text = f"{result['summary']}\n{result['command']}"
+        if not result["passed"] and suite.find("testcase/failure") is None:
+            case = xml.SubElement(suite, "testcase", classname=name, name="run")
+            xml.SubElement(case, "error" if result["error"] else "failure", message=result["summary"]).text = result[
+                "command"
+            ]
+    if summary["unfinished"]:
+        case = xml.SubElement(
+            xml.SubElement(root, "testsuite", name="sweep"), "testcase", classname="sweep", name="finished"
+        )
+        xml.SubElement(case, "error", message=f"{summary['unfinished']} jobs have not finished")
+    for group in (root, *root):
+        for total, tag in {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}.items():
+            group.set(total, str(len(group.findall(f".//{tag}"))))
+    xml.indent(root)
+    text = _NOT_XML.sub(lambda found: found[0].encode("unicode_escape").decode(), xml.tostring(root, "unicode"))
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{text}\n'
+
+
+def describe(check: dict[str, Any]) -> str:
+    unit = check["unit"]
+    figures = check["error"] is not None and f"{show(check['error'], unit)}, limit {show(check['limit'], unit)}"
+    return ": ".join(filter(None, (check["tensor"], figures, check["reason"])))

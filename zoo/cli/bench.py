@@ -1,0 +1,80 @@
+from typing import Annotated
+
+from typer import Option
+
+from zoo.cli import options
+from zoo.cli.output import say, say_json, say_table
+from zoo.plain import human_size
+
+
+def command(
+    model: options.Model,
+    device: options.Device = "auto",
+    executor: options.Executor = "eager",
+    precision: options.Precision = "fp32",
+    algorithms: options.Algorithms = "reproducible",
+    candidate: options.Candidate = None,
+    checks: options.Checks = "inference,training",
+    runs: Annotated[int, Option(metavar="N", help="Timed runs of each kind.")] = 10,
+    warmup: Annotated[int, Option(metavar="N", help="Runs before those.")] = 3,
+    expect_kernels: Annotated[
+        str | None,
+        Option(metavar="PATTERN", help="Fail unless a kernel matches, such as cudnn, onednn or QLinearConv."),
+    ] = None,
+    profile: Annotated[str | None, Option(metavar="FILE", help="Write a Chrome trace.")] = None,
+    optimizer: options.Optimizer = "sgd",
+    freeze_norm: options.FreezeNorm = False,
+    checkpoint: options.Checkpoint = None,
+    key: options.Key = None,
+    map_file: options.MapFile = None,
+    model_arg: options.ModelArgs = None,
+    random_weights: options.RandomWeights = False,
+    seed: options.Seed = 0,
+    input_shape: options.InputShape = None,
+    batch_size: options.BatchSize = None,
+    data: options.Data = None,
+    inputs: options.Inputs = None,
+    as_json: options.Json = False,
+) -> int:
+    """Measure speed and memory. --device, --executor, --precision and --algorithms take lists with commas."""
+    keywords = options.as_keywords(locals(), leave_out=("model", "expect_kernels", "profile"))
+    from zoo.pipeline.bench import bench
+
+    found = bench(model, keywords, expect_kernels, profile)
+    if as_json:
+        say_json(found)
+        return 0 if found["passed"] else 1
+    machine = found["environment"]
+    hardware = machine.get("gpu") or f"{machine['cpu']}, {machine['threads']} threads"
+    say(f"{candidate or model}, batch {found['batch']}, on {hardware}, torch {machine['torch']}\n")
+    settings = ("device", "executor", "precision", "algorithms", "stage")
+    measured = [row for row in found["results"] if not row["not_run"]]
+    rows = (
+        (
+            *(row[name] for name in settings),
+            f"{row['median_ms']:.4g} ms",
+            f"{row['spread_ms']:.2g} ms",
+            f"{row['samples_per_second']:,.1f}",
+            human_size(row["peak_memory_bytes"])
+            + (f", GPU {human_size(row['peak_gpu_memory_bytes'])}" if row["peak_gpu_memory_bytes"] else ""),
+            "" if row["compile_seconds"] is None else f"{row['compile_seconds']:.1f} s",
+        )
+        for row in measured
+    )
+    say_table((*settings, "median", "spread", "samples/s", "peak memory", "compile"), rows)
+    for row in found["results"]:
+        say(
+            f"\n{' '.join(row[name] for name in settings)}: "
+            + (f"not run: {row['not_run']}" if row["not_run"] else "top kernels")
+        )
+        for kernel in row["kernels"]:
+            say(f"  {kernel['share']:6.1%}  {kernel['name'][:100]}")
+    if profile:
+        say(f"\nwrote {profile}")
+    if missing := found["without_expected_kernels"]:
+        say(f"\nFAILED: no kernel matches {expect_kernels!r} under {'; '.join(missing)}")
+    elif not measured:
+        say("\nFAILED: nothing was measured")
+    elif expect_kernels is not None:
+        say(f"\npassed: a kernel matches {expect_kernels!r}")
+    return 0 if found["passed"] else 1

@@ -1,0 +1,1 @@
+"""Many validations, each in its own process, here or on a Dask cluster."""
