@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import nn
@@ -51,7 +52,7 @@ def borrowed(
 ) -> Iterator[None]:
     layers = list(module.modules())
     modes = [layer.training for layer in layers]
-    tables = [
+    tables: list[tuple[dict[str, Any], dict[str, Any]]] = [
         (table, dict(table))
         for layer in layers
         for table in (layer.__dict__, layer._parameters, layer._buffers)

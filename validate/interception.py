@@ -1,5 +1,6 @@
 """Sees every torch call of a forward pass, functional ones too, and which module it is made in."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -19,6 +20,7 @@ DROPOUTS = {
     "feature_alpha_dropout",
     "feature_dropout",
 }
+_IN_PLACE = re.compile(r"\w*[^_]_|__(setitem|iadd|isub|imul|idiv|itruediv|ipow)__")
 _NOISE = {"rand": torch.rand, "rand_like": torch.rand, "randn": torch.randn, "randn_like": torch.randn}
 
 
@@ -42,9 +44,7 @@ class Interceptor(TorchFunctionMode):
             if name == "float":
                 func = torch.Tensor.double if func is torch.Tensor.float else func
             elif name not in ("view", "get", "set"):
-                changes_first = (
-                    func.__name__.endswith("_") and not func.__name__.startswith("__")
-                ) or name == "setitem"
+                changes_first = bool(_IN_PLACE.fullmatch(getattr(func, "__name__", "")))
                 args = (*args[:changes_first], *map(_widened, args[changes_first:]))
                 kwargs = {key: _widened(value) for key, value in kwargs.items()}
         if name in _NOISE and "generator" not in kwargs and "out" not in kwargs:

@@ -2,10 +2,10 @@
 
 import ctypes
 import gc
-import statistics
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from statistics import median
 
 import psutil
 import torch
@@ -53,7 +53,7 @@ class Watch:
         """A leak rises in each third of the run. A cache that fills once does not."""
         for name, values in self.samples.items():
             third, noise = len(values) // 3, _ALLOCATOR_NOISE if name == "memory" else 0
-            early, middle, late = map(statistics.median, (values[:third], values[third:-third], values[-third:]))
+            early, middle, late = (median(part) for part in (values[:third], values[third:-third], values[-third:]))
             grows = middle > early + noise and late > middle + noise
             shown: Callable[[int], str] = str if name == "live tensors" else human_size
             detail = f"from {shown(values[0])} after the warm-up to {shown(values[-1])}"

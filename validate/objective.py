@@ -36,16 +36,10 @@ class Objective:
         }
         if labels is not None and not isinstance(labels, torch.Tensor):
             raise BadInput("labels= that are not one tensor need a loss= that understands them")
-        given = {name: labelled_loss(output, labels) for name, output in outputs.items()} if labels is not None else {}
-        if given and all(loss is None for loss in given.values()):
-            shapes = " or ".join(str(list(output.shape)) for output in outputs.values())
-            raise BadInput(f"labels of shape {list(labels.shape)} do not fit the model's output of shape {shapes}")
-        terms = [
-            self._seeded_loss(name, output) if (loss := given.get(name)) is None else loss
-            for name, output in outputs.items()
-            if given.get(name) is not None or not self.labelled_only
-        ]
-        return torch.stack(terms).sum() if terms else None
+        terms = {} if labels is None else _labelled_losses(outputs, labels)
+        if not self.labelled_only:
+            terms |= {name: self._seeded_loss(name, output) for name, output in outputs.items() if name not in terms}
+        return torch.stack(list(terms.values())).sum() if terms else None
 
     def _seeded_loss(self, name: str, output: torch.Tensor) -> torch.Tensor:
         generator = torch.Generator().manual_seed(self.seed + 1)  # The seed itself would repeat the input's noise.
@@ -56,7 +50,15 @@ class Objective:
         return functional.mse_loss(output, target.to(output))
 
 
-def labelled_loss(output: torch.Tensor, labels: torch.Tensor) -> torch.Tensor | None:
+def _labelled_losses(outputs: dict[str, torch.Tensor], labels: torch.Tensor) -> dict[str, torch.Tensor]:
+    losses = {name: loss for name, output in outputs.items() if (loss := _labelled_loss(output, labels)) is not None}
+    if outputs and not losses:
+        shapes = " or ".join(str(list(output.shape)) for output in outputs.values())
+        raise BadInput(f"labels of shape {list(labels.shape)} do not fit the model's output of shape {shapes}")
+    return losses
+
+
+def _labelled_loss(output: torch.Tensor, labels: torch.Tensor) -> torch.Tensor | None:
     """Cross-entropy for class numbers, the mean squared error for values, and None where the shapes don't fit."""
     if labels.shape == output.shape or (labels.shape == output.shape[:-1] and output.shape[-1] == 1):
         return functional.mse_loss(output, labels.to(output).reshape(output.shape))

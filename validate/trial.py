@@ -10,6 +10,7 @@ from zoo.validate import comparisons, limits
 from zoo.validate.capture import Call
 from zoo.validate.comparisons import Errors
 from zoo.validate.metrics import module_of
+from zoo.validate.probes import FAINT, faint_input_errors
 from zoo.validate.report import FAILED, WHOLE_MODEL, Check, LayerResult
 from zoo.validate.runners.base import Run, RunFailed, Runner, Task, Tensors
 from zoo.validate.runners.module import REFERENCE_PRECISION, ChannelsLastRunner, ModuleRunner
@@ -52,7 +53,7 @@ class Trial:
         except RunFailed as failure:
             return self._crashed(failure, reference_task)
         if run.layers is None:
-            run.layers = self._judge_calls(run, reference_task)
+            run.layers = self._judge_layers(run, task, reference_task)
         reference = self.reference.replay(reference_task, run.decisions, self.limits.flip, self.candidate.replicas)
         if stage == "training" and not reference.gradients:
             return Verdict([Check.not_run(stage, "step", "no output of the model has a gradient")], run)
@@ -90,8 +91,9 @@ class Trial:
             source = "derived" if kind in derived else "recorded"
             if kind == "gradients" and reference.open_ties:
                 limit, source = self.limits.gradients[1], "ceiling"
+                places = listing([name or WHOLE_MODEL for name in dict.fromkeys(reference.open_ties)])
                 self._note(
-                    f"the candidate shows no decisions in {listing([name or WHOLE_MODEL for name in dict.fromkeys(reference.open_ties)])}, "
+                    f"the candidate shows no decisions in {places}, "
                     f"so gradients are judged at the ceiling: a fault below {limit:.0e} in them passes end to end"
                 )
             check = Check.of(stage, kind, found, self.limits.bounded(kind, limit), source)
@@ -121,6 +123,16 @@ class Trial:
             unequal = dict.fromkeys(run.updated, 0.0) | dict.fromkeys(run.unequal_replicas, 1.0)
             checks.append(Check.of("training", "equal replicas", unequal, 0.0))
         return checks
+
+    def _judge_layers(self, run: Run, task: Task, reference_task: Task) -> list[LayerResult]:
+        probed = {}
+        if self.is_port and isinstance(self.candidate, ModuleRunner):
+            probed = faint_input_errors(self.reference, self.candidate, run.calls, reference_task, task)
+        layers = self._judge_calls(run, reference_task)
+        for layer in layers:
+            if (error := probed.get(layer.name.replace(WHOLE_MODEL, ""), 0.0)) > self.limits.layer >= layer.error:
+                layer.tensor, layer.error = FAINT, error
+        return layers
 
     def _judge_calls(self, run: Run, task: Task, with_buffers: bool = True) -> list[LayerResult]:
         """Each call's copies are dropped as soon as it is judged."""

@@ -142,7 +142,12 @@ FAULTS = [
     Fault("forward", "flipped kernel", "conv", on_weight(lambda weight: weight.flip(2, 3))),
     Fault("forward", "epsilon 1e-3", "norm", setting(eps=1e-3)),
     Fault("forward", "unbiased variance", "norm", unbiased_normalization),
-    Fault("forward", "activation leaks 0.1%", "activation", computing(lambda own, x: 1e-3 * x.clamp(max=0) + own(x))),
+    Fault(
+        "forward",
+        "activation leaks 0.1%",
+        "activation",
+        computing(lambda own, x: 1e-3 * x.clamp(max=0) + own(x.clone())),
+    ),
     Fault("forward", "ReLU cuts at 0.005", "relu", computing(lambda own, x: (x > 0.005) * own(x))),
     Fault("forward", "tanh GELU", "gelu", setting(approximate="tanh")),
     Fault("forward", "dropout left on", "activation", on_output(lambda x: functional.dropout(x, 0.001))),

@@ -83,7 +83,7 @@ def refuse_quantized_module(module: Call) -> None:
 def classes_in(value: Any) -> list[str]:
     """The classes and functions that a skipped value names, outermost first."""
     found: dict[str, None] = {}
-    pending, seen = [value], set()
+    pending, seen = [value], set[int]()
     while pending and len(found) < 3 and len(seen) < limits.TENSORS:
         item = pending.pop()
         if id(item) in seen or isinstance(item, Persistent):

@@ -195,7 +195,7 @@ def _text_integer(line: bytes) -> int:
 
 
 def _quoted(line: bytes) -> OldString:
-    return OldString(codecs.escape_decode(line[1:-1])[0], "utf-8", "surrogateescape")  # type: ignore[call-overload]
+    return OldString(codecs.escape_decode(line[1:-1])[0], "utf-8", "surrogateescape")
 
 
 def _call_first(members: list[Any]) -> Call:

@@ -103,21 +103,20 @@ def _export(module: nn.Module, batch: Batch, opset: int | None, dynamic_length: 
 def _rename(model: onnx_ir.Model) -> None:
     """Nodes are named after their layers. The exporter's stack traces go: they hold this machine's paths."""
     graph, counts = model.graph, Counter[str]()
+    annotated: list[Any] = [model, graph, *graph.inputs, *graph.initializers.values()]
     for value in list(graph.initializers.values()):
         value.name = str(value.name).removeprefix(_WRAPPED + ".")
-        value.metadata_props.clear()
     for node in onnx_ir.traversal.RecursiveGraphIterator(graph):
         scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))[:-1]
         layer = scopes[-1].removeprefix(_WRAPPED).lstrip(".") if scopes else ""
-        for value in node.inputs:  # A convolution with batch norm folded in keeps the convolution's name.
-            if node.op_type == "Conv" and value and value.is_initializer() and str(value.name).endswith(".weight"):
-                layer = str(value.name).removesuffix(".weight")
+        weight = node.inputs[1] if node.op_type == "Conv" else None
+        if weight is not None and weight.is_initializer() and str(weight.name).endswith(".weight"):
+            layer = str(weight.name).removesuffix(".weight")  # also where batch norm was folded in
         name = f"{layer}/{node.op_type}".lstrip("/")
         node.name = f"{name}_{counts[name]}".removesuffix("_0")
         counts[name] += 1
-        for owner in (node, *node.outputs):
-            owner.metadata_props.clear()
-    for holder in (model, graph, *graph.inputs):
+        annotated += [node, *node.outputs]
+    for holder in annotated:
         holder.metadata_props.clear()
 
 

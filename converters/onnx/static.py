@@ -201,7 +201,7 @@ def _rows(node: onnx.NodeProto, inputs: torch.Tensor, shape: torch.Size, groups:
     given, rank = attributes(node), inputs.ndim - 2
     pads, one_d = given.get("pads", [0] * 2 * rank), [1] * (2 - rank)
     padding = [pads[at + side * rank] for at in reversed(range(rank)) for side in (0, 1)]
-    dilations, strides = ([*one_d, *given.get(name, [1] * rank)] for name in ("dilations", "strides"))
+    dilations, strides = ((*one_d, *given.get(name, [1] * rank)) for name in ("dilations", "strides"))
     generator = torch.Generator().manual_seed(0)
     for part in inputs.split(16):
         padded = functional.pad(part, padding)

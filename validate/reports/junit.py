@@ -42,5 +42,5 @@ def render(summary: dict[str, Any]) -> str:
 
 def describe(check: dict[str, Any]) -> str:
     unit = check["unit"]
-    figures = check["error"] is not None and f"{show(check['error'], unit)}, limit {show(check['limit'], unit)}"
+    figures = "" if check["error"] is None else f"{show(check['error'], unit)}, limit {show(check['limit'], unit)}"
     return ": ".join(filter(None, (check["tensor"], figures, check["reason"])))

@@ -57,7 +57,7 @@ class Encoder:
         if self.main_input == "pixel_values":
             return self._pixel_shape()
         if "input_size" in getattr(self.module, "pretrained_cfg", {}):
-            return tuple(self.module.pretrained_cfg["input_size"])  # type: ignore[index, arg-type]
+            return tuple(self.module.pretrained_cfg["input_size"])  # type: ignore[index]
         if isinstance(self.first_layer, nn.Linear):
             return (self.first_layer.in_features,)
         raise BadInput(

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -104,7 +104,7 @@ def _class_and_config(record: ModelRecord, arguments: Mapping[str, Any]) -> tupl
                 f"{record.name} needs the class {class_name or settings.get('model_type')!r}, which is not part of "
                 "transformers. zoo never runs remote code from a repo: build the model in a factory of your own."
             )
-        config = model_class.config_class.from_dict(_without_kernels(settings))
+        config = cast(Any, model_class).config_class.from_dict(_without_kernels(settings))
         for name, value in {"use_cache": False, **arguments}.items():
             name = "num_labels" if name == "num_classes" else name
             if hasattr(config, name):

@@ -1,6 +1,5 @@
 """Converts a SOURCE to a file, and hands it over only once it has been read back."""
 
-import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,13 +12,13 @@ from zoo.errors import BadInput, from_os_error, warn
 from zoo.models import sources
 from zoo.models.sources import Source
 from zoo.pipeline.conversion import Conversion, ConvertOptions
+from zoo.pipeline.load import with_paths_as_text
 from zoo.pipeline.origin import Origin, open_origin
 
 
 def convert_checkpoint(source: Source, dest: Source, **options: Any) -> Conversion:
     """Takes the options of `zoo convert` as keywords, such as dtype="fp16", quantize="int8-weights" or force=True."""
-    given = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in options.items()}
-    asked, path = ConvertOptions(**given), Path(dest).expanduser()
+    asked, path = ConvertOptions(**with_paths_as_text(options)), Path(dest).expanduser()
     result = Conversion(table.output_format(path, asked.to))
     is_model = sources.is_model(source)
     if (is_model and asked.model) or (asked.checkpoint and not is_model):

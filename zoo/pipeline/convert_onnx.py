@@ -96,7 +96,8 @@ def _check_against(model: Model, runner: OnnxRunner, task: Task, batches: list[B
         if verdict.failed:
             summary = Report("", checks=verdict.checks, culprit=verdict.culprit).summary.removeprefix("FAILED: ")
             raise CheckFailed(
-                f"the exported graph differs from the model on a batch of shape {batch.shape}, so it was discarded: {summary}"
+                f"the exported graph differs from the model on a batch of shape {batch.shape}, "
+                f"so it was discarded: {summary}"
             )
         outputs.append(verdict.checks[0])
     worst = max(outputs, key=lambda check: check.error or 0.0)

@@ -79,3 +79,7 @@ def _model_weights(name: str) -> Checkpoint:
 
 def as_text(source: Source | None) -> str | None:
     return None if source is None else os.fspath(source)
+
+
+def with_paths_as_text(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in options.items()}

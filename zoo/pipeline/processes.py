@@ -1,5 +1,6 @@
 """Calls a function in a process of its own, so that a crash, a kill or a time-out costs only that call."""
 
+import ast
 import json
 import os
 import signal
@@ -20,6 +21,7 @@ from zoo.errors import BadInput, CheckFailed, Unavailable, ZooError, ZooWarning,
 from zoo.plain import finite
 
 _ERRORS = {kind.exit_status: kind for kind in (CheckFailed, BadInput, Unavailable)}
+_HOME = str(Path(zoo.__file__).parents[1])  # A bare checkout is not on a new process's path.
 _running: set[subprocess.Popen[bytes]] = set()
 
 
@@ -34,7 +36,7 @@ def call(
     with tempfile.TemporaryDirectory(prefix="zoo-") as folder:
         request, answer, log = (Path(folder, name) for name in ("request", "answer", "log"))
         request.write_text(ascii(argument))
-        start = f"import sys; sys.path.append({str(Path(zoo.__file__).parents[1])!r}); from {__name__} import serve; serve()"
+        start = f"import sys; sys.path.append({_HOME!r}); from {__name__} import serve; serve()"
         with open(log, "wb") as output:
             process = subprocess.Popen(
                 [sys.executable, "-P", "-c", start, function, request, answer],
@@ -67,8 +69,6 @@ def stop_all() -> None:
 
 
 def serve() -> None:
-    import ast
-
     function, request, answer = sys.argv[1:]
     threading.Thread(target=_die_with_parent, args=(os.dup(0),), daemon=True).start()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

@@ -176,7 +176,7 @@ class _Training:
         return loss
 
     def _probe(self) -> tuple[float, list[str]]:
-        """The loss on the same batches with the same dropout, so only learning moves it; and the parameters that ran."""
+        """The loss on fixed batches and dropout, which only learning moves; and the parameters that ran."""
         ran: dict[str, None] = {}
         with ExitStack() as stack, torch.no_grad():
             stack.enter_context(borrowed(self.module, {}, self.device, torch.float32))

@@ -21,7 +21,7 @@ from zoo.models.matching import Mismatch
 from zoo.models.options import BatchOptions, ModelOptions
 from zoo.models.sources import Source
 from zoo.pipeline import candidates
-from zoo.pipeline.load import as_text
+from zoo.pipeline.load import as_text, with_paths_as_text
 from zoo.pipeline.validation import Validation
 from zoo.validate import devices, saved_runs
 from zoo.validate.optimizers import OptimizerSpec
@@ -56,9 +56,7 @@ def validate_model(
     are those of `zoo validate`, such as device="cpu", checks="inference" or executor="compile".
     The caller's modules, random state and torch flags are left as they were.
     """
-    asked = ValidateOptions(
-        **{name: as_text(given) if isinstance(given, Path) else given for name, given in options.items()}
-    )
+    asked = ValidateOptions(**with_paths_as_text(options))
     OptimizerSpec.parse(asked.optimizer)
     if not asked.run:
         devices.check_precision(devices.resolve(asked.device), asked.precision)

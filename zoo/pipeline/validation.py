@@ -47,7 +47,7 @@ class Validation:
         for name in ("precision", "executor", "algorithms", "freeze_norm", "optimizer"):
             if getattr(options, name) not in (getattr(ValidateOptions(), name), getattr(made, name)):
                 raise BadInput(
-                    f"{options.run} was made with {name.replace('_', '-')} {getattr(made, name)}: leave that option out."
+                    f"{options.run} has {name.replace('_', '-')} {getattr(made, name)}: leave that option out."
                 )
             options = replace(options, **{name: getattr(made, name)})
         if made.custom_loss != (loss is not None):

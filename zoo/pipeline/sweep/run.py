@@ -40,7 +40,7 @@ def sweep(
     (files.prepare(out) / "jobs").mkdir(exist_ok=True)
     paths = [out / "jobs" / _file_name(job) for job in jobs]
     saved = [None if fresh else _read_saved(path) for path in paths]
-    earlier = [result and result.get("identity") for result in saved]
+    earlier = [result.get("identity") if result else None for result in saved]
     results: dict[int, Result] = {}
 
     def publish() -> dict[str, Any]:
@@ -76,7 +76,8 @@ def sweep(
 
 
 def _file_name(job: Job) -> str:
-    return f"{records.file_name(job.model).removesuffix('.toml')[:60]}-{hash_chunks([ascii(job.command).encode()])[:12]}.json"
+    name = records.file_name(job.model).removesuffix(".toml")[:60]
+    return f"{name}-{hash_chunks([ascii(job.command).encode()])[:12]}.json"
 
 
 def _read_saved(path: Path) -> Result | None:

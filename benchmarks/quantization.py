@@ -1,0 +1,157 @@
+"""Static int8 beside ONNX Runtime's own quantizer at each of its settings, on the same samples.
+
+With --images, the test images are those of a folder, such as ImageNet's. Calibration is then done twice: on the
+shipped photographs, and on other images of that folder (two folds, so that every image is tested once, unseen).
+"""
+
+import argparse
+import itertools
+import logging
+import math
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnxruntime
+import torch
+from onnxruntime import quantization as stock
+
+import zoo
+from zoo.models import images
+from zoo.models.build import build
+from zoo.models.datasets import calibration_and_test
+from zoo.models.encoding import Encoder
+from zoo.models.options import BatchOptions, ModelOptions
+from zoo.validate import devices
+
+METHODS = ("MinMax", "Percentile", "Entropy")
+
+
+class Reader(stock.CalibrationDataReader):
+    def __init__(self, batch):
+        self.feeds = iter(map(feed_of, batch.pieces(1)))
+
+    def get_next(self):
+        return next(self.feeds, None)
+
+
+def feed_of(batch):
+    return {name: tensor.numpy() for name, tensor in batch.tensors.items()}
+
+
+def session_of(path):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
+    return onnxruntime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
+
+
+def logits_of(path, batch):
+    logits, mask = session_of(path).run(None, feed_of(batch))[0], batch.inputs.get("attention_mask")
+    return logits[mask.numpy() == 1] if mask is not None and logits.ndim == 3 else logits
+
+
+def speed_up(path, float_path, batch):
+    """The median of rounds that alternate between the two files, at batch 1."""
+    feed, sessions, ratios = feed_of(batch.rows([0])), [session_of(float_path), session_of(path)], []
+    for _ in range(7):
+        medians = []
+        for session in sessions:
+            seconds = []
+            for _ in range(25):
+                started = time.perf_counter()
+                session.run(None, feed)
+                seconds.append(time.perf_counter() - started)
+            medians.append(statistics.median(seconds[10:]))
+        ratios.append(medians[0] / medians[1])
+    return statistics.median(ratios)
+
+
+def with_zoo(name, mode="int8-static"):
+    def quantize(path, calibration):
+        from zoo.converters.onnx.static import quantize_static
+
+        if mode != "int8-static":
+            return zoo.convert_checkpoint(name, path, quantize=mode, force=True, min_snr=0, min_agreement=0)
+        graph = onnx.load(path.with_name("float.onnx"))
+        quantize_static(graph, feed_of(calibration), (), reduce_range=False)
+        onnx.save(graph, path)
+
+    return quantize
+
+
+def with_stock(method, weighted_only):
+    def quantize(path, calibration):
+        stock.quantize_static(
+            path.with_name("float.onnx"),
+            path,
+            Reader(calibration),
+            per_channel=True,
+            activation_type=stock.QuantType.QUInt8,
+            op_types_to_quantize=["Conv", "Gemm", "MatMul"] if weighted_only else None,
+            calibrate_method=stock.CalibrationMethod[method],
+            extra_options={"OpTypesToExcludeOutputQuantization": ["Gemm", "MatMul"]},
+        )
+
+    return quantize
+
+
+def settings_for(model, folder):
+    """For each way to calibrate: its name, and pairs of calibration and test samples."""
+    calibration, test = calibration_and_test(model, BatchOptions(), calibrates=True)
+    encoder = Encoder(model, None)
+    if folder is None or encoder.takes_tokens:
+        return {f"{calibration.description}; tested on {test.description}": [(calibration.batch, test.batch)]}
+    paths = [path for path in sorted(folder.iterdir()) if images.is_image(path)][:128]
+    halves = [paths[0::2], paths[1::2]]
+
+    def load(chosen):
+        return encoder.images([images.read_image(path) for path in chosen], "data")
+
+    return {
+        f"shipped photographs; tested on {len(paths)} images": [(calibration.batch, load(paths))],
+        f"{len(halves[0])} of those images; tested on the others, both ways": [
+            (load(one), load(other)) for one, other in (halves, halves[::-1])
+        ],
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=["resnet18", "resnet50", "distilbert"])
+    parser.add_argument("--images", type=Path)
+    parser.add_argument("--methods", nargs="*", default=METHODS, choices=METHODS, help="ONNX Runtime's calibrations")
+    parser.add_argument("--modes", nargs="*", default=["int8-weights", "int8-dynamic"], help="zoo's other modes")
+    asked = parser.parse_args()
+    logging.disable(logging.WARNING)
+    print(devices.environment(devices.CPU))
+    print("| Model | Calibration | Recipe | dB | Top-1 agreement | Speed | MB |\n|---|---|---|---|---|---|---|")
+    for name in asked.models:
+        with tempfile.TemporaryDirectory() as folder:
+            float_path, path = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
+            zoo.convert_checkpoint(name, float_path)
+            recipes = {"zoo int8-static": with_zoo(name)}
+            for method, weighted_only in itertools.product(asked.methods, (False, True)):
+                operators = "weighted operators" if weighted_only else "all operators"
+                recipes[f"ONNX Runtime {method}, {operators}"] = with_stock(method, weighted_only)
+            uncalibrated = {f"zoo {mode}": with_zoo(name, mode) for mode in asked.modes}
+            for setting, folds in settings_for(build(name, ModelOptions()), asked.images).items():
+                exact = np.concatenate([logits_of(float_path, test) for _, test in folds]).astype(np.float64)
+                for recipe, quantize in (recipes | uncalibrated).items():
+                    try:
+                        found = [(quantize(path, calibration), logits_of(path, test))[1] for calibration, test in folds]
+                    except Exception as error:
+                        print(f"| {name} | {setting} | {recipe} | fails: {str(error)[:60]!r} | | | |", flush=True)
+                        continue
+                    found = np.concatenate(found)
+                    snr = 10 * math.log10(np.square(exact).sum() / np.square(found - exact).sum())
+                    agreement = (found.argmax(-1) == exact.argmax(-1)).mean()
+                    figures = f"{snr:.1f} | {agreement:.0%} | {speed_up(path, float_path, folds[0][1]):.1f}x"
+                    print(f"| {name} | {setting} | {recipe} | {figures} | {path.stat().st_size / 1e6:.0f} |", flush=True)
+                uncalibrated = {}
+
+
+if __name__ == "__main__":
+    main()
