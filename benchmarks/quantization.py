@@ -149,7 +149,9 @@ def main():
                     snr = 10 * math.log10(np.square(exact).sum() / np.square(found - exact).sum())
                     agreement = (found.argmax(-1) == exact.argmax(-1)).mean()
                     figures = f"{snr:.1f} | {agreement:.0%} | {speed_up(path, float_path, folds[0][1]):.1f}x"
-                    print(f"| {name} | {setting} | {recipe} | {figures} | {path.stat().st_size / 1e6:.0f} |", flush=True)
+                    print(
+                        f"| {name} | {setting} | {recipe} | {figures} | {path.stat().st_size / 1e6:.0f} |", flush=True
+                    )
                 uncalibrated = {}
 
 

@@ -38,7 +38,7 @@ class Watch:
         tensors = [held for held in gc.get_objects() if issubclass(type(held), torch.Tensor)]
         found = {
             "live tensors": len(tensors),
-            "their bytes": sum(held.numel() * held.element_size() for held in tensors),
+            "tensor memory": sum(held.numel() * held.element_size() for held in tensors),
         }
         del tensors
         with suppress(AttributeError):

@@ -1,13 +1,16 @@
 """The arithmetic of static int8: ranges of activations, and rounding of weights."""
 
+import math
 from dataclasses import dataclass
 
 import torch
 
 _CODES = 255
 _BLOCK = 128
-DAMPING = 0.1  # A few samples can't pin the inputs' covariance down.
-CLIP_PENALTY = 4.0  # Later inputs reach further than the calibration's, so clipping is priced up.
+ENOUGH_DRAWS = 12000
+MOST_HEADROOM = 2.0
+DAMPING = 0.3  # A few samples can't pin the inputs' covariance down.
+CLIP_PENALTY = 1e9  # Later inputs reach further than the calibration's, so clipping is priced up.
 
 
 @dataclass(frozen=True)
@@ -30,8 +33,11 @@ def best_range(values: torch.Tensor) -> Range:
     """Balances the error of rounding most values against that of clipping a few."""
     lowest, highest = min(float(values.min()), 0.0), max(float(values.max()), 0.0)
     span, flat = highest - lowest, values.reshape(-1)
+    channel_axis = 1 if values.ndim > 3 else -1
     if not span:
         return Range.spanning(0.0, 1.0)
+    if (headroom := min(math.sqrt(ENOUGH_DRAWS * values.shape[channel_axis] / flat.numel()), MOST_HEADROOM)) > 1:
+        return Range.spanning(lowest * headroom, highest * headroom)
     counts = torch.histc(flat, 2048, lowest, highest).double()
     centres = lowest + (torch.arange(2048) + 0.5).double() * span / 2048
     shares = torch.linspace(0.2, 1.0, 33).double()

@@ -21,8 +21,9 @@ from zoo.converters.onnx.smaller import output_axis, replace_items, spared_nodes
 from zoo.errors import BadInput, blaming
 from zoo.progress import progress
 
-_MOST_ROWS = 1 << 16  # of inputs that a layer's covariance is taken over
+_MOST_ROWS = 1 << 14  # of inputs that a layer's covariance is taken over
 _MOST_CORRELATED = 8192  # inputs of one layer; past this, plain rounding saves gigabytes
+_ROWS_TO_SMOOTH = 200  # Fewer can't show how far each channel reaches.
 _LARGEST_BIAS = 2**30
 
 
@@ -135,7 +136,7 @@ class _Quantizer:
     ) -> tuple[torch.Tensor, torch.Tensor, Range]:
         """Quantizes a float input for this node alone. A matrix takes over half of each channel's excess range."""
         source = node.input[0]
-        if node.op_type != "Conv":
+        if node.op_type != "Conv" and len(inputs.reshape(-1, inputs.shape[-1])) >= _ROWS_TO_SMOOTH:
             reach = inputs.reshape(-1, inputs.shape[-1]).abs().amax(0)
             factors = (reach / reach.median().clamp(min=1e-20)).clamp(1, 1e4).sqrt()
             inputs, weights = inputs / factors, weights * factors

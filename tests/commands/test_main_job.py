@@ -1,0 +1,42 @@
+"""On the real pretrained ResNet-18."""
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import zoo
+
+pytestmark = pytest.mark.hub
+
+
+def test_convert_reload_and_validate(cli):
+    for suffix in ("safetensors", "pt", "npz", "onnx"):
+        assert cli("convert", "resnet18", f"resnet18.{suffix}").status == 0
+    assert (
+        cli("diff", "resnet18.safetensors", "resnet18.pt").status == cli("diff", "resnet18", "resnet18.npz").status == 0
+    )
+    copies = (
+        zoo.load_checkpoint("resnet18.safetensors"),
+        torch.load("resnet18.pt", weights_only=True),
+        np.load("resnet18.npz"),
+    )
+    assert list(map(len, copies)) == [122] * 3
+    report = cli("validate", "resnet18", "--device", "cpu", "--json").json
+    assert report["passed"] and report["tolerances"] == "recorded", report["summary"]
+    assert cli("validate", "resnet18", "--candidate", "resnet18.onnx", "--device", "cpu").status == 0
+
+    state = load_file("resnet18.safetensors")
+    save_file(state | {"layer3.0.conv2.weight": state["layer3.0.conv2.weight"] * 1.01}, "wrong.safetensors")
+    done = cli("validate", "resnet18", "--candidate", "wrong.safetensors", "--input-shape", "3,64,64")
+    assert done.status == 1 and "It starts in layer3.0.conv2. A second run gives the same values." in done.out
+
+
+def test_static_int8_reaches_its_target_on_photographs_that_it_has_not_seen():
+    assert zoo.convert_checkpoint("resnet18", "int8.onnx", quantize="int8-static").quality.snr_db >= 30
+
+
+@pytest.mark.parametrize("executor", ["channels-last", "export", "recompute", "data-parallel"])
+def test_executors(executor):
+    report = zoo.validate_model("resnet18", executor=executor, input_shape=(3, 96, 96), checks="training", device="cpu")
+    assert report.passed, report.summary
