@@ -19,9 +19,11 @@ _SKIPPABLE = 1 << 16  # an array's header, before the values
 
 class Archive:
     def __init__(self, region: FileRegion) -> None:
-        _check_directory(region)
+        count = _checked_count(region)
         self.region = region
         self.zip = zipfile.ZipFile(region.file)
+        if len(self.zip.infolist()) != count:  # A damaged length makes zipfile skip the members after it.
+            raise BadInput("the zip archive's directory is corrupt: the file is damaged")
         self.infos = {info.filename: info for info in self.zip.infolist() if not info.is_dir()}
         if len(self.infos) != sum(not info.is_dir() for info in self.zip.infolist()):
             raise BadInput("the archive holds two members of one name")
@@ -120,7 +122,7 @@ class Member:
         )
 
 
-def _check_directory(region: FileRegion) -> None:
+def _checked_count(region: FileRegion) -> int:
     """zipfile parses the whole directory at once, so its size is judged first."""
     length = min(region.size, (1 << 16) + 128)
     tail = region.read(region.size - length, length)
@@ -132,6 +134,7 @@ def _check_directory(region: FileRegion) -> None:
         count, size = struct.unpack_from("<QQ", tail, end - 76 + 32)
     limits.check_count(count, spare=16)
     limits.check_header(size, "zip directory")
+    return int(count)
 
 
 def add_member(archive: zipfile.ZipFile, name: str, size: int, chunks: Iterable[bytes]) -> None:

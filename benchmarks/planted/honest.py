@@ -53,6 +53,11 @@ class NativeConvolution(torch.autograd.Function):
             )
 
 
+def conv_natively(layer, x):
+    output = NativeConvolution.apply(x, layer.weight, layer)
+    return output if layer.bias is None else output + layer.bias[:, None, None]
+
+
 class native_kernels:
     def __enter__(self):
         self.before = torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled, torch._C._get_nnpack_enabled()
@@ -104,7 +109,7 @@ HONEST = {
     "another summation order": rewritten({nn.Conv2d: conv_in_halves, nn.Linear: linear_reversed}),
     "another back end": rewritten(
         {
-            nn.Conv2d: lambda layer, x: NativeConvolution.apply(x, layer.weight, layer),
+            nn.Conv2d: conv_natively,
             Attention: lambda _, *parts: functional.scaled_dot_product_attention(*parts),
         }
     ),

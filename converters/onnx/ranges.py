@@ -1,16 +1,16 @@
 """The arithmetic of static int8: ranges of activations, and rounding of weights."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
 _CODES = 255
 _BLOCK = 128
-ENOUGH_DRAWS = 12000
-MOST_HEADROOM = 2.0
+_ENOUGH_DRAWS = 12_000  # of one channel, to trust its extremes
+_MOST_HEADROOM = 2.0
 DAMPING = 0.3  # A few samples can't pin the inputs' covariance down.
-CLIP_PENALTY = 1e9  # Later inputs reach further than the calibration's, so clipping is priced up.
 
 
 @dataclass(frozen=True)
@@ -29,24 +29,16 @@ class Range:
         return (values / self.scale).round_().clamp_(-self.zero_point, _CODES - self.zero_point).mul_(self.scale)
 
 
-def best_range(values: torch.Tensor) -> Range:
-    """Balances the error of rounding most values against that of clipping a few."""
-    lowest, highest = min(float(values.min()), 0.0), max(float(values.max()), 0.0)
-    span, flat = highest - lowest, values.reshape(-1)
-    channel_axis = 1 if values.ndim > 3 else -1
-    if not span:
-        return Range.spanning(0.0, 1.0)
-    if (headroom := min(math.sqrt(ENOUGH_DRAWS * values.shape[channel_axis] / flat.numel()), MOST_HEADROOM)) > 1:
-        return Range.spanning(lowest * headroom, highest * headroom)
-    counts = torch.histc(flat, 2048, lowest, highest).double()
-    centres = lowest + (torch.arange(2048) + 0.5).double() * span / 2048
-    shares = torch.linspace(0.2, 1.0, 33).double()
-    lows, highs = lowest * shares[:, None], highest * shares[:, None]
-    below = ((lows - centres).clamp(min=0).square() * counts).sum(1)
-    above = ((centres - highs).clamp(min=0).square() * counts).sum(1)
-    rounding = int(flat.count_nonzero()) * ((highs.T - lows) / _CODES).square() / 12
-    low, high = divmod(int((CLIP_PENALTY * (below[:, None] + above) + rounding).argmin()), len(shares))
-    return Range.spanning(float(lows[low]), float(highs[high]))
+def headroom(shape: Sequence[int]) -> float:
+    """Late layers have few values for each sample, and answer to things that the calibration never showed."""
+    if len(shape) < 2 or len(shape) == 3:  # A transformer's extremes are in fixed channels, and show in any sentence.
+        return 1.0
+    return min(max(math.sqrt(_ENOUGH_DRAWS * shape[1] / math.prod(shape)), 1.0), _MOST_HEADROOM)
+
+
+def range_of(values: torch.Tensor) -> Range:
+    lowest, highest = (float(end) * headroom(values.shape) for end in torch.aminmax(values))
+    return Range.spanning(min(lowest, 0.0), max(highest, 0.0) if lowest or highest else 1.0)
 
 
 def round_weights(weights: torch.Tensor, scales: torch.Tensor, covariance: torch.Tensor, largest: int) -> torch.Tensor:

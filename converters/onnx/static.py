@@ -4,22 +4,21 @@ The graph is walked once, a node at a time, on all calibration samples. Each val
 computes it, and as the nodes quantized so far do, so that every layer can make up for the errors before it.
 """
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime
 import torch
 from onnx import helper, numpy_helper
 from torch.nn import functional
 
+from zoo.converters.onnx.equalize import equalize
 from zoo.converters.onnx.plan import attributes, make_plan
-from zoo.converters.onnx.ranges import Range, best_range, round_weights
+from zoo.converters.onnx.ranges import Range, range_of, round_weights
 from zoo.converters.onnx.smaller import output_axis, replace_items, spared_nodes
+from zoo.converters.onnx.stepping import Stepper
 from zoo.errors import BadInput, blaming
-from zoo.progress import progress
 
 _MOST_ROWS = 1 << 14  # of inputs that a layer's covariance is taken over
 _MOST_CORRELATED = 8192  # inputs of one layer; past this, plain rounding saves gigabytes
@@ -39,30 +38,21 @@ class _Quantizer:
     def __init__(
         self, model: onnx.ModelProto, samples: Mapping[str, np.ndarray], keep_float: Sequence[str], largest: int
     ) -> None:
-        self.model, self.graph, self.largest = model, model.graph, largest
+        self.graph, self.largest = model.graph, largest
         self.plan = make_plan(self.graph, spared_nodes(model, keep_float))
         if not self.plan.weighted:
             raise BadInput("there is nothing to quantize: the graph has no convolution or linear layer left")
-        self.constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in self.graph.initializer}
+        self.stepper = Stepper(model)
+        self.constants = self.stepper.constants
         self.exact: dict[str, Any] = dict(samples)
         self.actual: dict[str, Any] = dict(samples)
         self.ranges: dict[str, Range] = {}
         self.nodes: list[onnx.NodeProto] = []
 
     def run(self) -> None:
-        originals = [onnx.NodeProto.FromString(node.SerializeToString()) for node in self.graph.node]
-        if any(item.type == item.GRAPH for node in originals for item in node.attribute):
-            raise BadInput("int8-static can't calibrate a graph with branches or loops. Try int8-dynamic.")
-        uses = Counter(name for node in originals for name in node.input)
-        with progress("calibrating", len(originals)) as advance:
-            for node in originals:
-                names = list(node.input)
-                self._add(node)
-                uses.subtract(names)
-                for name in names:
-                    for values in (self.exact, self.actual) if not uses[name] else ():
-                        values.pop(name, None)
-                advance(1)
+        equalize(self.stepper, self.plan, self.exact)
+        for node in self.stepper.walk("calibrating", self.exact, self.actual):
+            self._add(node)
         needed = {name for node in self.nodes for name in node.input} | {item.name for item in self.graph.output}
         replace_items(self.graph.node, self.nodes)
         del self.graph.value_info[:], self.graph.initializer[:]
@@ -71,7 +61,7 @@ class _Quantizer:
         )
 
     def _add(self, node: onnx.NodeProto) -> None:
-        self.exact |= self._compute(node, self.exact)
+        self.exact |= self.stepper.compute(node, self.exact)
         if node.name in self.plan.weighted:
             self._quantize_layer(node)
         else:
@@ -79,12 +69,14 @@ class _Quantizer:
             self.actual |= (
                 {name: self.exact[name] for name in node.output if name}
                 if unchanged
-                else self._compute(node, self.actual)
+                else self.stepper.compute(node, self.actual)
             )
         self.nodes.append(node)
         if (name := node.output[0]) in self.plan.stored:
             values = torch.from_numpy(self.actual[name])
-            self.ranges[name] = self.ranges.get(self.plan.inherited.get(name, "")) or self._range_of(name, values)
+            self.ranges[name] = self.ranges.get(self.plan.inherited.get(name, "")) or self._range_of(
+                name, torch.from_numpy(self.exact[name])
+            )
             self.actual[name] = self.ranges[name].rounded(values).numpy()
             node.output[0] = f"{name}.float"
             self._add_pair(node.output[0], name, self.ranges[name])
@@ -112,12 +104,15 @@ class _Quantizer:
         node.input[1:] = [
             self._add_constant(f"{node.name}/weight", codes.movedim(0, axis).to(torch.int8), scales, axis)
         ]
-        result = torch.from_numpy(self._compute(node, {node.input[0]: inputs.numpy(), node.input[1]: rounded})[output])
+        result = torch.from_numpy(
+            self.stepper.compute(node, {node.input[0]: inputs.numpy(), node.input[1]: rounded})[output]
+        )
 
-        # The bias becomes whatever brings each channel's mean back to the float model's.
+        # The bias becomes what brings each channel's mean back to the float model's, for the median sample.
         channel = 1 if node.op_type == "Conv" else result.ndim - 1
-        others = [at for at in range(result.ndim) if at != channel]
-        bias = (torch.from_numpy(self.exact[output]) - result).mean(others, keepdim=True) if others else result * 0
+        missed = (torch.from_numpy(self.exact[output]) - result).movedim(channel, -1)
+        by_sample = torch.atleast_2d(missed).reshape(len(torch.atleast_2d(missed)), -1, missed.shape[-1]).mean(1)
+        bias = by_sample.quantile(0.5, 0).view(-1, *[1] * (result.ndim - 1 - channel))
         if node.op_type == "MatMul":
             self.constants[f"{node.name}/bias"] = bias.flatten().numpy()
             self.nodes.append(helper.make_node("MatMul", list(node.input), [f"{output}.product"], node.name))
@@ -150,9 +145,9 @@ class _Quantizer:
         return input_range.rounded(inputs), weights, input_range
 
     def _range_of(self, name: str, values: torch.Tensor) -> Range:
-        if not values.isfinite().all():
+        if not all(map(torch.isfinite, torch.aminmax(values))):
             raise BadInput(f"{name} holds NaN or infinity on the calibration samples, so it has no range")
-        return best_range(values)
+        return range_of(values)
 
     def _add_pair(self, source: str, target: str, chosen: Range) -> None:
         scale, zero_point, codes = (f"{target}.q_{part}" for part in ("scale", "zero_point", "codes"))
@@ -174,24 +169,6 @@ class _Quantizer:
         inputs = [f"{name}.q_{part}" for part in parts]
         self.nodes.append(helper.make_node("DequantizeLinear", inputs, [name], f"{name}/Dequantize", axis=axis))
         return name
-
-    def _compute(self, node: onnx.NodeProto, values: Mapping[str, Any]) -> dict[str, Any]:
-        feed = {name: values[name] if name in values else self.constants[name] for name in node.input if name}
-        outputs = [name for name in node.output if name]
-        declared = [_declared(name, value) for name, value in feed.items()]
-        graph = helper.make_graph([node], "node", declared, [onnx.ValueInfoProto(name=name) for name in outputs])
-        model = helper.make_model(graph, opset_imports=self.model.opset_import, ir_version=self.model.ir_version)
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level, options.enable_cpu_mem_arena = 4, False
-        options.intra_op_num_threads = torch.get_num_threads()
-        session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-        return dict(zip(outputs, session.run(None, feed), strict=True))
-
-
-def _declared(name: str, value: Any) -> onnx.ValueInfoProto:
-    if isinstance(value, list):
-        return helper.make_tensor_sequence_value_info(name, helper.np_dtype_to_tensor_dtype(value[0].dtype), None)
-    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), None)
 
 
 def _rows(node: onnx.NodeProto, inputs: torch.Tensor, shape: torch.Size, groups: int) -> Iterator[torch.Tensor]:

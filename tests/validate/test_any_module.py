@@ -59,7 +59,10 @@ MODULES = {
     "group norm": (partial(nn.GroupNorm, 2, 4), IMAGE),
     "instance norm": (partial(nn.InstanceNorm2d, 4, affine=True, track_running_stats=True), IMAGE),
     "bias before norm": (lambda: nn.Sequential(nn.Conv2d(4, 4, 3), nn.BatchNorm2d(4, momentum=None)), IMAGE),
-    "in place on a view": (lambda: nn.Sequential(nn.Linear(16, 8), nn.ReLU(True), nn.Flatten(), nn.ReLU(True)), STEPS),
+    "in place on a view": (
+        lambda: nn.Sequential(nn.Linear(16, 8), nn.ReLU(True), nn.Linear(8, 8), nn.Flatten(), nn.ReLU(True)),
+        STEPS,
+    ),
     "lstm": (partial(nn.LSTM, 16, 8, 2, dropout=0.3, bidirectional=True), STEPS),
     "attention": (partial(nn.MultiheadAttention, 16, 2, 0.2), (STEPS, STEPS, STEPS)),
     "encoder": (encoder, {"src": STEPS, "mask": nn.Transformer.generate_square_subsequent_mask(5)}),
@@ -89,15 +92,16 @@ def test_it_passes_against_itself_and_a_copy(name, device):
         assert check(report, "training.gradients").compared
 
 
-def test_the_callers_modules_and_flags_are_left_as_they_were(device, monkeypatch):
+def test_the_callers_modules_and_flags_are_left_as_they_were(device, monkeypatch, request):
     module = seeded(nets.resnet).train()
     module.blocks.eval()
     module.stem[0].weight.grad = gradient = torch.ones_like(module.stem[0].weight)
     port, before = copy.deepcopy(module), copy.deepcopy(module.state_dict())
     port.stem[0].weight.data *= 1.01
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    monkeypatch.setattr(torch.backends.mkldnn.conv, "fp32_precision", "bf16")
+    for owner, value in ((torch.backends.cuda.matmul, "tf32"), (torch.backends.mkldnn.conv, "bf16")):
+        request.addfinalizer(partial(setattr, owner, "fp32_precision", owner.fp32_precision))
+        owner.fp32_precision = value
 
     def surroundings():
         backends = torch.backends

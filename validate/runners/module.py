@@ -105,7 +105,7 @@ class ModuleRunner(Runner):
         if recorder is None:
             yield
             return
-        modules = {name: self.module.get_submodule(own) for name, own in self.pairing.modules.items()}
+        modules = self._hookable()
         training = task.objective is not None
         with (
             tracking_scope(modules, recorder),
@@ -120,9 +120,9 @@ class ModuleRunner(Runner):
     def _run(self, task: Task, layers: Collection[str], recorder: Recorder) -> Run:
         names = self.pairing.tensors
         capture = Capture(recorder, names, tensors_of(self.module))
-        owns = {name: self.pairing.modules[name] for name in layers if name in self.pairing.modules}
-        watched = {name: (own, self.module.get_submodule(own)) for name, own in owns.items()}
-        watched = {name: found for name, found in watched.items() if not isinstance(found[1], torch.jit.ScriptModule)}
+        watched = {
+            name: (self.pairing.modules[name], layer) for name, layer in self._hookable().items() if name in layers
+        }
         with self._blamed(capture, recorder), self.prepared(task):
             leaves = self._placed(task.batch)
             sources = {f"input:{name}": leaf for name, leaf in leaves.tensors.items() if _is_differentiable(leaf)}
@@ -160,6 +160,13 @@ class ModuleRunner(Runner):
         for source in sources.values() if scale != 1 else ():
             if source.grad is not None:
                 source.grad.div_(scale)
+
+    def _hookable(self) -> dict[str, nn.Module]:
+        """By the reference's names. TorchScript modules take no hooks."""
+        own = {
+            name: layer for name, layer in self.module.named_modules() if not isinstance(layer, torch.jit.ScriptModule)
+        }
+        return {name: own[own_name] for name, own_name in self.pairing.modules.items() if own_name in own}
 
     def _optimizer(self, task: Task) -> torch.optim.Optimizer | None:
         trained = [parameter for parameter in self.module.parameters() if parameter.requires_grad]

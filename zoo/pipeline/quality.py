@@ -10,7 +10,7 @@ from torch import nn
 
 from zoo.checkpoints.arrays import dequantized
 from zoo.converters import int8_weights
-from zoo.converters.onnx.ranges import best_range
+from zoo.converters.onnx.ranges import range_of
 from zoo.converters.patterns import covers
 from zoo.errors import BadInput, CheckFailed
 from zoo.models.build import Model
@@ -80,5 +80,5 @@ def _sensitivities(module: nn.Module, task: Task, asked: ConvertOptions) -> Iter
 
 def _round_input(layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
     if args and isinstance(args[0], torch.Tensor) and args[0].is_floating_point() and args[0].isfinite().all():
-        return best_range(args[0]).rounded(args[0]), *args[1:]
+        return range_of(args[0]).rounded(args[0]), *args[1:]
     return args
