@@ -51,6 +51,6 @@ def own_folder(tmp_path, monkeypatch):
     return folder
 
 
-@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.fixture(params=[pytest.param("cpu", marks=pytest.mark.cpu), pytest.param("gpu", marks=pytest.mark.gpu)])
 def device(request):
     return request.param

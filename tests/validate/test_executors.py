@@ -6,6 +6,7 @@ from functools import partial
 import nets
 import pytest
 import torch
+from onnxruntime import get_available_providers
 from support import check, factory, failed
 from torch import distributed, nn
 
@@ -53,6 +54,8 @@ def with_layer(layer):
 
 @pytest.mark.parametrize("executor", EXECUTORS)
 def test_an_honest_model_passes(executor, device):
+    if (executor, device) == ("onnxruntime", "gpu") and "CUDAExecutionProvider" not in get_available_providers():
+        pytest.skip("needs ONNX Runtime's CUDA build")
     report = zoo.validate_model(factory("resnet"), input_shape=SHAPE, executor=executor, device=device)
     assert report.passed and report.executor == executor, report.summary
     if executor != "onnxruntime":

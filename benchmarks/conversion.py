@@ -1,0 +1,71 @@
+"""A .pt file to safetensors: zoo beside `cp` and stock torch. Whole processes, flushed to disk. Linux only."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from measuring import ZOO, measure
+
+# For each case: how many tensors, and how many floats in each.
+CASES = {
+    "resnet18": None,
+    "2GB": (120, 2**22),
+    "one-2GB-tensor": (1, 120 * 2**22),
+    "20GB": (1200, 2**22),
+    "10000-tensors": (10_000, 256),
+    "100000-tensors": (100_000, 256),
+}
+# Each tensor is another window on one buffer, so that making 20 GB takes little memory.
+MAKE = """
+import sys, torch
+count, size = map(int, sys.argv[2:])
+values = torch.randn(size + count).numpy()
+torch.save({f"layer{at}.weight": torch.from_numpy(values[at : at + size]) for at in range(count)}, sys.argv[1])
+"""
+STOCK = """
+import os, sys, torch
+from safetensors.torch import save_file
+save_file(torch.load(sys.argv[1], mmap=True, weights_only=True), sys.argv[2])
+os.fsync(os.open(sys.argv[2], os.O_RDONLY))
+"""
+
+
+def compare(case, folder, rounds):
+    source, dest = folder / "source.pt", folder / "dest.safetensors"
+    make = [sys.executable, "-c", MAKE, source, *CASES[case]] if CASES[case] else [*ZOO, "convert", case, source]
+    subprocess.run(list(map(str, make)), check=True, stdout=subprocess.DEVNULL)
+    commands = {
+        "cp": ["sh", "-c", 'cp --reflink=never "$0" "$1" && sync "$1"', source, dest],
+        "stock": [sys.executable, "-c", STOCK, source, dest],
+        "zoo": [*ZOO, "convert", source, dest],
+    }
+    if source.stat().st_size > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2:
+        del commands["stock"]  # It holds the whole model.
+        rounds = 1
+
+    def clear():
+        dest.unlink(missing_ok=True)
+        os.sync()
+
+    costs = measure(commands, rounds, clear)
+    ratio = f"{costs['stock'].median / costs['zoo'].median:.1f}" if "stock" in costs else ""
+    print(f"| {case} | {costs['cp'].median:.2f} s | {costs.get('stock', 'not run')} | {costs['zoo']} | {ratio} |")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="+", default=list(CASES), choices=CASES)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--folder", default=".", help="on the disk to measure; the largest case needs 40 GB")
+    asked = parser.parse_args()
+    print("| File | cp | Stock | zoo | Times as fast as stock |\n|---|---|---|---|---|")
+    for case in asked.cases:
+        with tempfile.TemporaryDirectory(dir=asked.folder) as folder:
+            compare(case, Path(folder), asked.rounds)
+
+
+if __name__ == "__main__":
+    main()
