@@ -35,7 +35,8 @@ class Watch:
         if step not in self.steps:
             return
         gc.collect()
-        tensors = [held for held in gc.get_objects() if issubclass(type(held), torch.Tensor)]
+        # Tracing leaves tensors of other classes behind, with symbolic sizes and no memory.
+        tensors = [held for held in gc.get_objects() if type(held) in (torch.Tensor, torch.nn.Parameter)]
         found = {
             "live tensors": len(tensors),
             "tensor memory": sum(held.numel() * held.element_size() for held in tensors),

@@ -24,6 +24,7 @@ _MOST_ROWS = 1 << 14  # of inputs that a layer's covariance is taken over
 _MOST_CORRELATED = 8192  # inputs of one layer; past this, plain rounding saves gigabytes
 _ROWS_TO_SMOOTH = 200  # Fewer can't show how far each channel reaches.
 _LARGEST_BIAS = 2**30
+_SEVEN_BITS, _SAFE_ZERO_POINT = 63, 64
 
 
 def quantize_static(
@@ -31,7 +32,7 @@ def quantize_static(
 ) -> None:
     """Changes the graph in place."""
     with blaming("the graph can't be calibrated"), torch.no_grad():
-        _Quantizer(model, samples, keep_float, 63 if reduce_range else 127).run()
+        _Quantizer(model, samples, keep_float, _SEVEN_BITS if reduce_range else 127).run()
 
 
 class _Quantizer:
@@ -89,14 +90,16 @@ class _Quantizer:
         if (input_range := self.ranges.get(node.input[0])) is None:
             inputs, weights, input_range = self._enter_integers(node, inputs, weights)
         groups = attributes(node).get("group", 1)
-        scales = weights.flatten(1).abs().amax(1) / self.largest
+        # x86 without VNNI adds two products in 16 bits. Codes around a high zero point are large enough to overflow.
+        largest = _SEVEN_BITS if input_range.zero_point > _SAFE_ZERO_POINT else self.largest
+        scales = weights.flatten(1).abs().amax(1) / largest
         if len(node.input) > 2 and node.input[2]:
             scales = scales.maximum(torch.tensor(self.constants[node.input[2]]).abs() / input_range.scale / 2**28)
         scales = torch.where(scales > 0, scales.clamp(min=1e-20), scales.max().clamp(min=1e-20))
         grouped = weights.reshape(groups, len(weights) // groups, -1)
         if grouped.shape[-1] <= _MOST_CORRELATED:
             covariance = sum(rows.transpose(1, 2) @ rows for rows in _rows(node, inputs, weights.shape, groups))
-            codes = round_weights(grouped, scales.view(groups, -1), torch.as_tensor(covariance), self.largest)
+            codes = round_weights(grouped, scales.view(groups, -1), torch.as_tensor(covariance), largest)
         else:
             codes = (grouped / scales.view(groups, -1, 1)).round()
         codes = codes.reshape(weights.shape)

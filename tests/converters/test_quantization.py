@@ -50,7 +50,7 @@ def test_int8_weights_are_within_half_a_step_and_load_into_the_model(cli):
         error = loaded[name] - state[name]
         assert (error.abs() <= state[name].abs().amax(1, keepdim=True) / 254 * 1.001).all()
         assert quality["tensor_snr_db"][name] == pytest.approx(
-            20 * (state[name].norm() / error.norm()).log10(), abs=0.01
+            20 * float((state[name].norm() / error.norm()).log10()), abs=0.01
         )
     assert torch.equal(loaded["fc1.bias"], state["fc1.bias"])
 

@@ -30,7 +30,7 @@ def run_on_cluster(
         raise Unavailable("--scheduler needs Dask: install zoo with the extra `cluster`") from None
     logging.getLogger("distributed").setLevel(logging.CRITICAL)
     try:
-        client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+        client = distributed.Client(address, timeout=_CONNECT_SECONDS)
     except ValueError as error:
         raise BadInput(f"--scheduler takes an address such as tcp://127.0.0.1:8786: {brief(error)}") from error
     except OSError as error:

@@ -1,0 +1,74 @@
+"""What users stored with any release opens whole."""
+
+import json
+import shutil
+from collections import OrderedDict
+from pathlib import Path
+
+import pytest
+import torch
+from support import SAMPLES, raw_bytes
+
+import zoo
+from zoo.checkpoints import notes
+from zoo.pipeline.sweep.run import _read_saved
+from zoo.validate import records, saved_runs
+from zoo.validate.reports import files
+
+MODEL = "net.py:make"
+
+
+@pytest.fixture(params=sorted(path.name for path in (SAMPLES / "stored").iterdir()))
+def stored(request):
+    shutil.copytree(SAMPLES / "stored" / request.param, ".", dirs_exist_ok=True)
+
+
+def every_kind_of_entry():
+    values = torch.arange(12.0).view(3, 4) / 4
+    codes = torch.quantize_per_channel(values, torch.tensor([0.25, 0.5, 0.125]), torch.tensor([0, 1, 2]), 0, torch.qint8)
+    state = OrderedDict(first=values, half=values.bfloat16(), tied=values, count=torch.tensor(7))
+    state |= {"fc.dtype": torch.qint8, "fc.packed": (codes, None)}
+    state._metadata = {"fc": {"version": 3}}
+    return state
+
+
+def described(entry):
+    if isinstance(entry, tuple):
+        return tuple(map(described, entry))
+    if not isinstance(entry, torch.Tensor):
+        return entry
+    return entry.dtype, entry.shape, raw_bytes(entry), entry.dequantize().tolist() if entry.is_quantized else None
+
+
+def test_each_format_has_a_sample_of_its_version():
+    for format in (notes, records, saved_runs, files):
+        assert (SAMPLES / "stored" / f"v{format.VERSION}").is_dir()
+
+
+@pytest.mark.parametrize("name", ["converted.safetensors", "converted.pt", "converted.npz", "sharded.safetensors"])
+def test_converted_weights(name, stored):
+    found, expected = zoo.load_checkpoint(name), every_kind_of_entry()
+    assert [(key, described(entry)) for key, entry in found.items()] == [
+        (key, described(entry)) for key, entry in expected.items()
+    ]
+    assert found._metadata == expected._metadata and found["tied"].data_ptr() == found["first"].data_ptr()
+    with zoo.open_checkpoint(name) as weights:
+        assert weights.provenance["source"] == "source.pt"
+
+
+def test_an_onnx_file(stored, cli):
+    assert cli("validate", MODEL, "--candidate", "net.onnx", "--device", "cpu").status == 0
+    assert cli("inspect", "net.onnx", "--json").json["provenance"]["source"] == MODEL
+
+
+def test_a_record_and_a_saved_run(stored):
+    for report in (zoo.validate_model(MODEL, device="cpu"), zoo.validate_model(MODEL, run="net.run")):
+        assert report.passed and report.tolerances == "recorded"
+        assert {check.key for check in report.checks if check.compared} >= {"training.update", "training.layers"}
+
+
+def test_a_sweeps_results(stored):
+    (result,), (job,) = files.read_results(Path("sweep")), Path("sweep/jobs").iterdir()
+    assert result == _read_saved(job) and result["passed"]
+    files.write_reports(files.prepare(Path("again")), files.summary_of([result]))
+    assert json.loads(Path("again/results.json").read_text()) == json.loads(Path("sweep/results.json").read_text())
