@@ -78,8 +78,8 @@ def with_int8_weights(graph: onnx.ModelProto, keep_float: Sequence[str]) -> dict
     return ratios
 
 
-def with_dynamic_int8(graph: onnx.ModelProto, keep_float: Sequence[str], reduce_range: bool) -> onnx.ModelProto:
-    """Convolutions stay in float, where they are faster."""
+def with_dynamic_int8(graph: onnx.ModelProto, keep_float: Sequence[str]) -> onnx.ModelProto:
+    """Convolutions stay in float, where they are faster. Weights get 7 bits: 8 overflow on x86 without VNNI."""
     from onnxruntime.quantization import QuantType, quantize_dynamic
 
     spared = spared_nodes(graph, keep_float)
@@ -94,7 +94,7 @@ def with_dynamic_int8(graph: onnx.ModelProto, keep_float: Sequence[str], reduce_
                 result,
                 op_types_to_quantize=list(_DYNAMIC_OPERATORS),
                 per_channel=True,
-                reduce_range=reduce_range,
+                reduce_range=True,
                 weight_type=QuantType.QInt8,
                 nodes_to_exclude=[name + ending for name in spared for ending in ("", "_MatMul")],
                 use_external_data_format=True,

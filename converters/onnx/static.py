@@ -1,7 +1,7 @@
 """Calibrated int8 as a QDQ graph. docs/quantization.md describes the method.
 
 The graph is walked once, a node at a time, on all calibration samples. Each value is held twice: as the float model
-computes it, and as the nodes quantized so far do, so that every layer can make up for the errors before it.
+computes it, and as the nodes quantized so far do, so that every layer is fitted to the input that it will really get.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -93,8 +93,8 @@ class _Quantizer:
         # x86 without VNNI adds two products in 16 bits. Codes around a high zero point are large enough to overflow.
         largest = _SEVEN_BITS if input_range.zero_point > _SAFE_ZERO_POINT else self.largest
         scales = weights.flatten(1).abs().amax(1) / largest
-        if len(node.input) > 2 and node.input[2]:
-            scales = scales.maximum(torch.tensor(self.constants[node.input[2]]).abs() / input_range.scale / 2**28)
+        float_bias = torch.tensor(self.constants[node.input[2]] if len(node.input) > 2 and node.input[2] else 0.0)
+        scales = scales.maximum(float_bias.abs() / input_range.scale / 2**28)
         scales = torch.where(scales > 0, scales.clamp(min=1e-20), scales.max().clamp(min=1e-20))
         grouped = weights.reshape(groups, len(weights) // groups, -1)
         if grouped.shape[-1] <= _MOST_CORRELATED:
@@ -111,11 +111,14 @@ class _Quantizer:
             self.stepper.compute(node, {node.input[0]: inputs.numpy(), node.input[1]: rounded})[output]
         )
 
-        # The bias becomes what brings each channel's mean back to the float model's, for the median sample.
-        channel = 1 if node.op_type == "Conv" else result.ndim - 1
-        missed = (torch.from_numpy(self.exact[output]) - result).movedim(channel, -1)
-        by_sample = torch.atleast_2d(missed).reshape(len(torch.atleast_2d(missed)), -1, missed.shape[-1]).mean(1)
-        bias = by_sample.quantile(0.5, 0).view(-1, *[1] * (result.ndim - 1 - channel))
+        if node.op_type == "Conv":
+            # Only this layer's own error is made up for. Chasing that of earlier layers through ReLUs makes it grow.
+            lost = {node.input[0]: inputs.mean(0, keepdim=True).numpy(), node.input[1]: stored - rounded}
+            bias = torch.from_numpy(self.stepper.compute(node, lost)[output])[0].flatten(1).mean(1) + float_bias
+            bias = bias.view(-1, *[1] * (result.ndim - 2))
+        else:  # What brings each channel's mean back to the float model's, for the median sample.
+            missed = torch.atleast_2d(torch.from_numpy(self.exact[output]) - result)
+            bias = missed.reshape(len(missed), -1, missed.shape[-1]).mean(1).quantile(0.5, 0)
         if node.op_type == "MatMul":
             self.constants[f"{node.name}/bias"] = bias.flatten().numpy()
             self.nodes.append(helper.make_node("MatMul", list(node.input), [f"{output}.product"], node.name))

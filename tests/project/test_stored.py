@@ -25,7 +25,9 @@ def stored(request):
 
 def every_kind_of_entry():
     values = torch.arange(12.0).view(3, 4) / 4
-    codes = torch.quantize_per_channel(values, torch.tensor([0.25, 0.5, 0.125]), torch.tensor([0, 1, 2]), 0, torch.qint8)
+    codes = torch.quantize_per_channel(
+        values, torch.tensor([0.25, 0.5, 0.125]), torch.tensor([0, 1, 2]), 0, torch.qint8
+    )
     state = OrderedDict(first=values, half=values.bfloat16(), tied=values, count=torch.tensor(7))
     state |= {"fc.dtype": torch.qint8, "fc.packed": (codes, None)}
     state._metadata = {"fc": {"version": 3}}

@@ -18,7 +18,9 @@ def command(
     ] = None,
     min_snr: options.MinSnr = None,
     min_agreement: options.MinAgreement = None,
-    reduce_range: Annotated[bool, Option("--reduce-range", help="7-bit ONNX weights, for x86 without VNNI.")] = False,
+    reduce_range: Annotated[
+        bool, Option("--reduce-range", help="For int8-static: 7-bit weights in all layers.")
+    ] = False,
     model: Annotated[str | None, Option("--model", metavar="MODEL", help="Fit the file to this model.")] = None,
     checkpoint: options.Checkpoint = None,
     map_file: options.MapFile = None,

@@ -81,13 +81,12 @@ class ConvertOptions:
         onnx = format == ONNX
         runs = has_model and bool(onnx or self.quantize)
         lossy = bool(self.quantize) or (onnx and self.dtype == "float16")
-        onnx_kernels = onnx and self.quantize in QUANTIZE_MODES[1:]
         needs = (
             (("keep_float",), self.quantize or self.dtype, "--quantize or --dtype"),
             (("min_snr",), lossy, "--quantize, or an fp16 ONNX file"),
             (("min_agreement",), lossy and has_model, "--quantize and a model"),
             (("opset",), onnx and has_model, "a model and an ONNX file to write"),
-            (("reduce_range",), onnx_kernels, "an ONNX file with --quantize int8-dynamic or int8-static"),
+            (("reduce_range",), self.quantize == "int8-static", "--quantize int8-static"),
             (("drop_tied", "shard_size"), not onnx, "a weight format, not ONNX"),
             (("map_file", "model_args", "random_weights", "checkpoint"), has_model, "a model: add --model MODEL"),
             (("input_shape", "batch_size", "data", "inputs"), runs, "a model to run, for ONNX or --quantize"),

@@ -80,7 +80,7 @@ def _made_smaller(graph: onnx.ModelProto, calibration: Batch | None, asked: Conv
     elif asked.quantize == "int8-weights":
         smaller.with_int8_weights(graph, asked.keep_float)
     elif asked.quantize == "int8-dynamic":
-        return smaller.with_dynamic_int8(graph, asked.keep_float, asked.reduce_range)
+        return smaller.with_dynamic_int8(graph, asked.keep_float)
     else:
         return smaller.to_float16(graph, asked.keep_float)
     return graph
