@@ -1,30 +1,28 @@
 """The errors of a whole run against the reference's, by kind of tensor."""
 
-from collections.abc import Mapping
-
 import torch
 
 from zoo.models.matching import COUNTER
 from zoo.validate import metrics
-from zoo.validate.metrics import Broken, module_of
+from zoo.validate.metrics import EPSILON, Broken, module_of
 from zoo.validate.optimizers import step_in_float64
 from zoo.validate.runners.base import Run, Task, Tensors
 
 Errors = dict[str, float]
-_EPSILON = torch.finfo(torch.float32).eps
 
 
-def end_to_end(run: Run, reference: Run, start: Tensors, reference_start: Tensors) -> dict[str, Errors]:
+def end_to_end(run: Run, reference: Run, task: Task, reference_start: Tensors) -> dict[str, Errors]:
     outputs = paired_outputs(run.outputs, reference.outputs)
     # A loss near zero is a difference of large logits, and is only as exact as they are.
     loss_floor = max(map(metrics.rms, reference.outputs.values()), default=0.0)
+    longest_sum = max((tensor.numel() for tensor in task.batch.tensors.values()), default=0)
     return {
         "outputs": {
             name: metrics.error(outputs.get(name), exact) for name, exact in reference.outputs.items() if exact.numel()
         },
         "loss": {name: metrics.error(run.loss.get(name), exact, loss_floor) for name, exact in reference.loss.items()},
-        "gradients": _gradient_errors(run.gradients, reference.gradients, reference_start),
-        "buffers": _buffer_errors(run.buffers, reference.buffers, start, reference_start),
+        "gradients": _gradient_errors(run.gradients, reference.gradients, reference_start, longest_sum),
+        "buffers": _buffer_errors(run.buffers, reference.buffers, task.weights, reference_start),
     }
 
 
@@ -44,9 +42,9 @@ def updates(run: Run, task: Task) -> tuple[Errors, Errors]:
             continue
         exact, exact_state = step_in_float64(task.optimizer, before, gradient, state, task.steps_done)
         # The update is read from the weight, so the weight's own rounding is allowed for.
-        allowance = torch.maximum(before.abs(), after.abs()).mul_(1.5 * _EPSILON)
+        allowance = torch.maximum(before.abs(), after.abs()).mul_(1.5 * EPSILON)
         if task.optimizer.arguments.get("weight_decay"):  # Gradient and decay may cancel, and Adam divides by the rest.
-            nudged = gradient.to(exact.dtype) * (1 + 2 * _EPSILON)
+            nudged = gradient.to(exact.dtype) * (1 + 2 * EPSILON)
             allowance += (step_in_float64(task.optimizer, before, nudged, state, task.steps_done)[0] - exact).abs()
         of_updates[name] = metrics.error(after.to(exact.dtype).sub(before), exact.sub_(before), allowance=allowance)
         for key, value in exact_state.items():
@@ -60,22 +58,24 @@ def differing_bits(run: Run, other: Run) -> Errors:
     return {
         name: 0.0
         if metrics.same_bits(tensors.get(name), held)
-        else metrics.error(tensors.get(name), held) or _EPSILON**2
+        else metrics.error(tensors.get(name), held) or EPSILON**2
         for name, held in other.tensors()
     }
 
 
-def _gradient_errors(gradients: Tensors, reference: Tensors, weights: Mapping[str, torch.Tensor]) -> Errors:
+def _gradient_errors(gradients: Tensors, reference: Tensors, weights: Tensors, longest_sum: int) -> Errors:
     """Some gradients are truly zero, so each is measured against at least a part of its neighbours' scale."""
     scales = metrics.largest_by_module({name: held for name, held in reference.items() if name in weights})
     ordered = list(scales.values())
     floors = {
         name: max(0.1 * ordered[at], 0.01 * max(ordered[max(at - 1, 0) : at + 2])) for at, name in enumerate(scales)
     }
-    errors = {
-        name: metrics.error(gradients.get(name), exact, floors[module_of(name)] if name in weights else 0.0)
-        for name, exact in reference.items()
-    }
+    errors = {}
+    for name, exact in reference.items():
+        floor, allowance = floors[module_of(name)] if name in weights else 0.0, None
+        if 0 < metrics.rms(exact) < 1e-8 * floor:  # A sum that cancels, as for a bias before a norm, is all rounding.
+            allowance = torch.full(exact.shape, min(longest_sum * EPSILON, 0.5) * 10 * floor)
+        errors[name] = metrics.error(gradients.get(name), exact, floor, allowance)
     for name, gradient in gradients.items():
         if name in weights and name not in reference and gradient.any():
             errors[name] = Broken("the reference has no such gradient")

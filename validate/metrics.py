@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import torch
 
+EPSILON = torch.finfo(torch.float32).eps
 _BLOCK = 1 << 17  # A block's float64 copies stay in the cache.
 _SMALLEST_SCALE = 1e-30  # float32 underflows not far below this
 

@@ -70,7 +70,7 @@ class Trial:
 
     def _end_to_end(self, task: Task, reference_task: Task, run: Run, reference: Run) -> list[Check]:
         stage, weights = task.stage, reference_task.weights
-        errors = comparisons.end_to_end(run, reference, task.weights, weights)
+        errors = comparisons.end_to_end(run, reference, task, weights)
         if not errors["outputs"]:
             return [Check.failure(stage, "outputs", "the model returns no tensor with a value in it")]
         errors = {kind: found for kind, found in errors.items() if found}
@@ -82,8 +82,8 @@ class Trial:
             yardstick = errors
         elif on_gpu or any(_worst(errors[kind]) > self.limits.bounds(kind)[0] for kind in derived):
             on_cpu = self._yardstick_run(reference_task, run)  # No limit is below the floor, so few runs need this.
-            yardstick = comparisons.end_to_end(on_cpu, reference, weights, weights)
-            direct = comparisons.end_to_end(run, on_cpu, task.weights, weights) if on_gpu else {}
+            yardstick = comparisons.end_to_end(on_cpu, reference, reference_task, weights)
+            direct = comparisons.end_to_end(run, on_cpu, task, weights) if on_gpu else {}
         checks = []
         for kind, found in errors.items():
             cpu_error = _worst(yardstick.get(kind, {}))

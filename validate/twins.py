@@ -1,7 +1,7 @@
 """Judges each call of a layer by itself: its float64 twin gets the candidate's own input and incoming gradient."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import nn
@@ -126,8 +126,17 @@ class Twins:
                 # A bias's gradient is a long sum of the incoming one, and may cancel to nothing.
                 is_sum = sum(size > 1 for size in gradient.shape) <= 1
                 floor = 0.1 * incoming_norm / math.sqrt(max(gradient.numel(), 1)) if is_sum else 0.01 * largest
-                of_parameters[key] = _error_where_finite(given, gradient, floor)
+                cancels = is_sum and metrics.rms(gradient) < floor
+                allowance = _rounding_of_sums(incoming.values(), gradient) if cancels else None
+                of_parameters[key] = _error_where_finite(given, gradient, floor, allowance)
         return of_inputs, of_parameters
+
+
+def _rounding_of_sums(terms: Collection[torch.Tensor], sums: torch.Tensor) -> torch.Tensor:
+    """What adding the terms up one by one in float32 may lose. Where they cancel, it is all that is left."""
+    length = sum(part.numel() for part in terms) / max(sums.numel(), 1)
+    magnitudes = sum(float(torch.linalg.vector_norm(part, 1)) for part in terms) / max(sums.numel(), 1)
+    return torch.full(sums.shape, 4 * math.sqrt(length) * metrics.EPSILON * magnitudes)
 
 
 def _wide(tensor: torch.Tensor) -> torch.Tensor:
@@ -144,9 +153,11 @@ def _output_error(call: Call, name: str, exact: torch.Tensor) -> float:
     return error
 
 
-def _error_where_finite(value: torch.Tensor | None, exact: torch.Tensor, floor: float = 0.0) -> float:
+def _error_where_finite(
+    value: torch.Tensor | None, exact: torch.Tensor, floor: float = 0.0, allowance: torch.Tensor | None = None
+) -> float:
     """A mask's -inf, or a NaN from an earlier layer, is not this layer's fault."""
-    error = metrics.error(value, exact, floor)
+    error = metrics.error(value, exact, floor, allowance)
     if math.isfinite(error) or value is None or value.shape != exact.shape:
         return error
     finite = exact.isfinite()

@@ -137,3 +137,10 @@ def test_compensated_rounding_beats_plain_rounding_on_correlated_inputs():
     codes = round_weights(weights, torch.ones(1, 16), (inputs.T @ inputs)[None], 127)
     assert torch.equal(codes, codes.round())
     assert (inputs @ (codes - weights)[0].T).norm() < 0.6 * (inputs @ (weights.round() - weights)[0].T).norm()
+
+
+def test_static_weights_leave_room_for_16_bit_sums_where_inputs_take_both_signs():
+    np.savez("inputs.npz", input=nets.noise(20, 3, 16, 16))
+    zoo.convert_checkpoint(RESNET, "a.onnx", quantize="int8-static", inputs="inputs.npz")
+    codes = [onnx.numpy_helper.to_array(held) for held in onnx.load("a.onnx").graph.initializer if len(held.dims) == 4]
+    assert [np.abs(held).max() for held in codes] == [63, 127, 127]

@@ -197,3 +197,18 @@ def test_lower_precisions_have_limits_of_their_own(precision, device):
     port = copy.deepcopy(module)
     port.blocks[0].conv.weight.data *= 1.1
     assert judge(candidate=port).culprit == "blocks.0.conv"
+
+
+@pytest.mark.parametrize(
+    ("layer", "fault"), [(None, None), (1, lambda found: found * 1.001), (0, lambda found: found + 1)]
+)
+def test_a_bias_gradient_that_cancels_over_large_images_is_no_alarm_and_hides_no_fault(layer, fault):
+    def make():
+        return nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.AdaptiveAvgPool2d(2), nn.Flatten())
+
+    module, port = nets.seeded(make), nets.seeded(make)
+    if fault:
+        port[layer].bias.register_hook(fault)
+    inputs = nets.noise(8, 3, 224, 224)
+    report = zoo.validate_model(module, candidate=port, inputs=inputs, checks="training", device="cpu")
+    assert (report.passed, report.culprit) == ((False, str(layer)) if fault else (True, None)), report.summary
