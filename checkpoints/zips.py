@@ -14,6 +14,7 @@ from zoo.errors import BadInput
 
 _ALIGNMENT = 64
 _LOCAL_HEADER = 30
+_UTF8_NAME = 0x800
 _SKIPPABLE = 1 << 16  # an array's header, before the values
 
 
@@ -27,6 +28,8 @@ class Archive:
         self.infos = {info.filename: info for info in self.zip.infolist() if not info.is_dir()}
         if len(self.infos) != sum(not info.is_dir() for info in self.zip.infolist()):
             raise BadInput("the archive holds two members of one name")
+        if any(info.is_dir() and info.file_size for info in self.zip.infolist()):
+            raise BadInput("the zip archive's directory is corrupt: the file is damaged")
         limits.check_expansion(sum(info.file_size for info in self.infos.values()), region.size)
         self.has_crcs = True
         self._inflated: tuple[Member, FileRegion] | None = None
@@ -65,11 +68,16 @@ class Member:
             raise BadInput("the archive is encrypted")
         if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise BadInput(f"{info.filename!r} uses an unusual kind of compression: unpack the archive first")
-        if info.compress_type == zipfile.ZIP_STORED:
-            magic, name, extra = struct.unpack("<4s22xHH", archive.region.read(info.header_offset, _LOCAL_HEADER))
-            if magic != b"PK\x03\x04" or info.compress_size != info.file_size:
-                raise BadInput(f"the member {info.filename!r} is corrupt: the file is damaged")
-            self._stored = archive.region.part(info.header_offset + _LOCAL_HEADER + name + extra, self.size)
+        # No CRC covers a name, but it is stored twice.
+        name = info.orig_filename.encode("utf-8" if info.flag_bits & _UTF8_NAME else "cp437")
+        header = archive.region.read(info.header_offset, _LOCAL_HEADER + len(name))
+        magic, length, extra = struct.unpack_from("<4s22xHH", header)
+        is_stored = info.compress_type == zipfile.ZIP_STORED
+        intact = (magic, length, header[_LOCAL_HEADER:]) == (b"PK\x03\x04", len(name), name)
+        if not intact or (is_stored and info.compress_size != info.file_size):
+            raise BadInput(f"the member {info.filename!r} is corrupt: the file is damaged")
+        if is_stored:
+            self._stored = archive.region.part(info.header_offset + len(header) + extra, self.size)
 
     def head(self, length: int) -> bytes:
         """The first bytes. The CRC covers them once the member is streamed."""

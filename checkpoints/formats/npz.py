@@ -1,6 +1,7 @@
 """NumPy's zip of arrays. zoo's note is in the zip's comments, where `numpy.load` does not take it for an array."""
 
 import zipfile
+from collections import deque
 from itertools import chain
 from typing import BinaryIO
 
@@ -24,10 +25,11 @@ _QUIET_NAN = 0x7FC00000
 def read_archive(archive: Archive) -> Checkpoint:
     arrays, skipped = {}, []
     for member_name in archive.infos:
-        name, tensor = member_name.removesuffix(".npy"), None
+        name, member, tensor = member_name.removesuffix(".npy"), archive.member(member_name), None
         if member_name.endswith(".npy") and not member_name.startswith("__MACOSX/"):
-            member = archive.member(member_name)
             tensor = npy.read_array(name, member, member.head(npy.HEAD_BYTES))
+            if tensor is None or not tensor.size:  # Nothing else will read it, so its header's CRC is checked now.
+                deque(member.stream(0, member.size), maxlen=0)
         if tensor is None:
             skipped.append(name)
         else:
