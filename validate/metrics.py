@@ -22,11 +22,16 @@ class Broken(float):
 
 
 def error(
-    value: torch.Tensor | None, reference: torch.Tensor, floor: float = 0.0, allowance: torch.Tensor | None = None
+    value: torch.Tensor | None,
+    reference: torch.Tensor,
+    floor: float = 0.0,
+    allowance: torch.Tensor | None = None,
+    peak_rounding: float = 0.0,
 ) -> float:
     """The larger of the relative L2 error and the worst element's error relative to the largest element.
 
     `floor` is the least size assumed for the reference's elements. Up to `allowance`, an element's error is rounding.
+    `peak_rounding` is taken off the worst element's error alone, so a fault in many elements shows as it did.
     """
     if value is None:
         return Broken("it is missing")
@@ -54,7 +59,7 @@ def error(
     floor = max(floor, _SMALLEST_SCALE)
     lowest, highest = torch.aminmax(exact)
     size = max(math.sqrt(exact.dot(exact)), floor * math.sqrt(len(exact)))
-    return max(distance / size, peak / max(-float(lowest), float(highest), floor))
+    return max(distance / size, peak / max(-float(lowest), float(highest), floor) - peak_rounding)
 
 
 def rms(tensor: torch.Tensor | None) -> float:

@@ -127,16 +127,18 @@ class Twins:
                 is_sum = sum(size > 1 for size in gradient.shape) <= 1
                 floor = 0.1 * incoming_norm / math.sqrt(max(gradient.numel(), 1)) if is_sum else 0.01 * largest
                 cancels = is_sum and metrics.rms(gradient) < floor
-                allowance = _rounding_of_sums(incoming.values(), gradient) if cancels else None
-                of_parameters[key] = _error_where_finite(given, gradient, floor, allowance)
+                rounding, allowance = _rounding_of_sums(incoming.values(), gradient), None
+                if cancels:  # Rounding is then all that is left, and it follows the terms' sizes.
+                    magnitudes = sum(float(torch.linalg.vector_norm(part, 1)) for part in incoming.values())
+                    allowance = torch.full(gradient.shape, rounding * magnitudes / max(gradient.numel(), 1))
+                of_parameters[key] = _error_where_finite(given, gradient, floor, allowance, rounding)
         return of_inputs, of_parameters
 
 
-def _rounding_of_sums(terms: Collection[torch.Tensor], sums: torch.Tensor) -> torch.Tensor:
-    """What adding the terms up one by one in float32 may lose. Where they cancel, it is all that is left."""
-    length = sum(part.numel() for part in terms) / max(sums.numel(), 1)
-    magnitudes = sum(float(torch.linalg.vector_norm(part, 1)) for part in terms) / max(sums.numel(), 1)
-    return torch.full(sums.shape, 4 * math.sqrt(length) * metrics.EPSILON * magnitudes)
+def _rounding_of_sums(terms: Collection[torch.Tensor], gradient: torch.Tensor) -> float:
+    """The share that float32 may lose in the unluckiest of a gradient's sums, which run over batch and image."""
+    channels = next((size for size in gradient.shape if size > 1), 1)
+    return 4 * math.sqrt(sum(part.numel() for part in terms) / channels) * metrics.EPSILON
 
 
 def _wide(tensor: torch.Tensor) -> torch.Tensor:
@@ -154,10 +156,14 @@ def _output_error(call: Call, name: str, exact: torch.Tensor) -> float:
 
 
 def _error_where_finite(
-    value: torch.Tensor | None, exact: torch.Tensor, floor: float = 0.0, allowance: torch.Tensor | None = None
+    value: torch.Tensor | None,
+    exact: torch.Tensor,
+    floor: float = 0.0,
+    allowance: torch.Tensor | None = None,
+    peak_rounding: float = 0.0,
 ) -> float:
     """A mask's -inf, or a NaN from an earlier layer, is not this layer's fault."""
-    error = metrics.error(value, exact, floor, allowance)
+    error = metrics.error(value, exact, floor, allowance, peak_rounding)
     if math.isfinite(error) or value is None or value.shape != exact.shape:
         return error
     finite = exact.isfinite()
