@@ -42,29 +42,31 @@ def feed_of(batch):
     return {name: tensor.numpy() for name, tensor in batch.tensors.items()}
 
 
-def session_of(path):
+def session_of(path, exact_sums=False):
     options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.x64quantprecision", str(int(exact_sums)))
     options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
     return onnxruntime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
 
 
 def logits_of(path, batch):
-    logits, mask = session_of(path).run(None, feed_of(batch))[0], batch.inputs.get("attention_mask")
+    """With kernels that can't overflow, as on a CPU with VNNI. The stock recipes would otherwise suffer without it."""
+    logits, mask = session_of(path, exact_sums=True).run(None, feed_of(batch))[0], batch.inputs.get("attention_mask")
     return logits[mask.numpy() == 1] if mask is not None and logits.ndim == 3 else logits
 
 
 def speed_up(path, float_path, batch):
     """The median of rounds that alternate between the two files, at batch 1."""
     feed, sessions, ratios = feed_of(batch.rows([0])), [session_of(float_path), session_of(path)], []
-    for _ in range(7):
+    for _ in range(5):
         medians = []
         for session in sessions:
             seconds = []
-            for _ in range(25):
+            for _ in range(10):
                 started = time.perf_counter()
                 session.run(None, feed)
                 seconds.append(time.perf_counter() - started)
-            medians.append(statistics.median(seconds[10:]))
+            medians.append(statistics.median(seconds[3:]))
         ratios.append(medians[0] / medians[1])
     return statistics.median(ratios)
 

@@ -29,6 +29,7 @@ _GIVEN_KINKS: dict[str, dict[str, float | None]] = {
 POOLS = {f"{kind}max_pool{rank}d": rank for kind in ("", "adaptive_") for rank in (1, 2, 3)}
 _SAME_DECISION = 0.1  # With a larger share of choices differing, it is another decision and not a flip.
 _NEAR_TIE = 1e-5
+SLOPE = "slope"  # the kind of decision that says how much steeper the candidate is where an input is on a kink
 
 
 @dataclass
@@ -93,10 +94,12 @@ class Replayer(Recorder):
             self.unused.setdefault((decision.kind, decision.choices.shape), []).append(decision)
 
     def decide(self, name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        for kink in kinks(name, args, kwargs):
+        for kink in (found := kinks(name, args, kwargs)):
             self._follow_sides(args[0].data, kink)
         if name not in POOLS:
-            return function(*args, **kwargs)
+            steeper = self._slopes_on_kinks(args[0], found) if found else None
+            result = function(*args, **kwargs)
+            return result if steeper is None or not result.is_floating_point() else result + steeper
         self.kinks_met.add(0.0)  # After a ReLU, a window often holds nothing but zeros.
         own, flat = winners(name, *args, **kwargs), args[0].flatten(-POOLS[name])
 
@@ -110,6 +113,15 @@ class Replayer(Recorder):
             return function(*args, **kwargs)
         with_indices = kwargs.get("return_indices") or "with_indices" in getattr(function, "__name__", "")
         return (values_of(chosen, flat), chosen) if with_indices else values_of(chosen, flat)
+
+    def _slopes_on_kinks(self, values: torch.Tensor, found: list[float]) -> torch.Tensor | None:
+        """Zeros, whose gradient adds the candidate's slope: on a tie, relu has 0, maximum 0.5 and clamp 1."""
+        waiting = self.unused.get((SLOPE, values.shape), [])
+        for at, decision in enumerate(waiting):
+            there = values.detach()[decision.choices != 0]
+            if decision.scope == self.scope and torch.isin(there, there.new_tensor(found)).all():
+                return waiting.pop(at).choices.to(values.dtype) * (values - values.detach())
+        return None
 
     def _follow_sides(self, values: torch.Tensor, kink: float) -> None:
         """Moves the flipped inputs just across the kink, so that any operator then chooses as the candidate did."""

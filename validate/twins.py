@@ -13,7 +13,7 @@ from zoo.models.batch import named_tensors
 from zoo.validate import metrics
 from zoo.validate.borrowing import tensors_of
 from zoo.validate.capture import Call
-from zoo.validate.decisions import Decision, Replayer
+from zoo.validate.decisions import SLOPE, Decision, Replayer
 from zoo.validate.interception import Interceptor, tracking_scope
 from zoo.validate.report import WHOLE_MODEL, LayerResult
 
@@ -119,9 +119,8 @@ class Twins:
             if given is None and not gradient.any():
                 continue
             if isinstance(key, int):
-                of_inputs[f"gradient of input {key + 1}".removesuffix(" 1")] = _input_error(
-                    given, gradient, call.inputs[key], kinks
-                )
+                error = self._input_error(call, key, gradient, list(incoming.values()), kinks)
+                of_inputs[f"gradient of input {key + 1}".removesuffix(" 1")] = error
             elif not sources[key]._backward_hooks:
                 # A bias's gradient is a long sum of the incoming one, and may cancel to nothing.
                 is_sum = sum(size > 1 for size in gradient.shape) <= 1
@@ -133,6 +132,21 @@ class Twins:
                     allowance = torch.full(gradient.shape, rounding * magnitudes / max(gradient.numel(), 1))
                 of_parameters[key] = _error_where_finite(given, gradient, floor, allowance, rounding)
         return of_inputs, of_parameters
+
+    def _input_error(
+        self, call: Call, at: int, exact: torch.Tensor, incoming: list[torch.Tensor], kinks: set[float]
+    ) -> float:
+        """Exactly on a kink, either side's slope is right, and so is one between. The reference follows it."""
+        value, fed = call.gradients.get(at), call.inputs[at]
+        error = _error_where_finite(value, exact)
+        if not kinks or error < 1e-6 or not math.isfinite(error) or value is None:
+            return error
+        tied = torch.isin(fed, torch.tensor(list(kinks), dtype=fed.dtype))
+        if [given.shape for given in incoming] == [exact.shape]:
+            more_slope = ((value - exact) / incoming[0]).where(tied & (incoming[0] != 0), 0).clamp(-1, 1)
+            if more_slope.any():
+                self.decided.append(Decision(call.layer, SLOPE, more_slope.float()))
+        return min(error, _error_where_finite(value[~tied], exact[~tied]))
 
 
 def _rounding_of_sums(terms: Collection[torch.Tensor], gradient: torch.Tensor) -> float:
@@ -168,12 +182,3 @@ def _error_where_finite(
         return error
     finite = exact.isfinite()
     return metrics.error(value[finite], exact[finite], floor)
-
-
-def _input_error(value: torch.Tensor | None, exact: torch.Tensor, fed: torch.Tensor, kinks: set[float]) -> float:
-    """Exactly on a kink, either side's slope is right."""
-    error = _error_where_finite(value, exact)
-    if not kinks or error < 1e-6 or not math.isfinite(error) or value is None:
-        return error
-    smooth = ~torch.isin(fed, torch.tensor(list(kinks), dtype=fed.dtype))
-    return min(error, _error_where_finite(value[smooth], exact[smooth]))

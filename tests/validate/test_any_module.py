@@ -212,3 +212,14 @@ def test_a_bias_gradient_that_cancels_over_large_images_is_no_alarm_and_hides_no
     inputs = nets.noise(8, 3, 224, 224)
     report = zoo.validate_model(module, candidate=port, inputs=inputs, checks="training", device="cpu")
     assert (report.passed, report.culprit) == ((False, str(layer)) if fault else (True, None)), report.summary
+
+
+@pytest.mark.parametrize("relu", [lambda x: torch.maximum(x, x.new_zeros(())), lambda x: x.clamp(min=0)])
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_port_may_take_another_slope_exactly_on_a_kink(relu, in_place):
+    module, port = (nn.Sequential(nn.Linear(4, 4, bias=False), nn.ReLU(in_place)) for _ in range(2))
+    module[0].weight.data, port[0].weight.data, port[1].forward = torch.eye(4), torch.eye(4), relu
+    inputs = nets.noise(8, 4)
+    inputs[2, 1] = 0
+    report = zoo.validate_model(module, candidate=port, inputs=inputs, device="cpu")
+    assert report.passed and check(report, "training.gradients").limit == 1e-4, report.summary
