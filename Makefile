@@ -7,7 +7,9 @@ setup: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[text,cluster,dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[text,cluster,dev]'
+	@# pip compiles on one core. Some packages ship files for other versions of Python, which don't compile.
+	@$(BIN)/python -W ignore -m compileall -qq -j 0 -x '/tests?/' .venv/lib >/dev/null 2>&1 || true
 	touch $@
 
 demo: setup
@@ -18,7 +20,7 @@ demo: setup
 	$(BIN)/zoo validate resnet18 --candidate demo/resnet18.onnx
 
 test: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest --quiet --numprocesses 2
+	OMP_NUM_THREADS=1 THP_MEM_ALLOC_ENABLE=1 $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
 
 lint: setup
 	$(BIN)/ruff check .

@@ -71,5 +71,6 @@ def test_an_installed_copy_runs_beside_the_users_own_validate_py(source, reposit
     where = run(sys.executable, "-c", "import zoo.validate; print(zoo.validate.__file__)", env=environment)
     assert Path(where.strip()).is_relative_to(site)
     command = [sys.executable, "-m", "zoo"] if source == "wheel" else [site / "bin" / "zoo"]
-    run(*command, "convert", factory("mlp"), "mlp.safetensors", env=environment)
+    zoo.convert_checkpoint(factory("mlp"), "mlp.pt")
+    run(*command, "convert", "mlp.pt", "mlp.safetensors", env=environment)
     run(*command, "validate", factory("mlp"), "--candidate", "mlp.safetensors", "--out", "out", env=environment)
