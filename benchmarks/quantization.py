@@ -5,10 +5,12 @@ shipped photographs, and on other images of that folder (two folds, so that ever
 """
 
 import argparse
+import contextlib
 import itertools
 import logging
 import math
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -85,6 +87,7 @@ def with_zoo(name, mode="int8-static"):
 
 
 def with_stock(method, weighted_only):
+    @contextlib.redirect_stdout(sys.stderr)
     def quantize(path, calibration):
         stock.quantize_static(
             path.with_name("float.onnx"),

@@ -68,7 +68,9 @@ def with_int8_weights(graph: onnx.ModelProto, keep_float: Sequence[str]) -> dict
         stored.CopyFrom(numpy_helper.from_array(quantized.numpy(), f"{name}.q_codes"))
         scales = quantized.quantization.scale.numpy().astype(np.float32)  # type: ignore[union-attr]
         graph.graph.initializer.append(numpy_helper.from_array(scales, f"{name}.q_scale"))
-        inputs = [f"{name}.q_codes", f"{name}.q_scale"]
+        # Optional in ONNX, but ONNX Runtime's x64quantprecision setting fails without them.
+        graph.graph.initializer.append(numpy_helper.from_array(np.zeros_like(scales, np.int8), f"{name}.q_zero_point"))
+        inputs = [f"{name}.q_{part}" for part in ("codes", "scale", "zero_point")]
         nodes.append(helper.make_node("DequantizeLinear", inputs, [name], f"{name}/DequantizeLinear", axis=axis))
     if not nodes:
         raise BadInput("there is nothing to quantize: the graph has no float32 weight matrix left")
