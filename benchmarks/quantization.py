@@ -53,7 +53,9 @@ def session_of(path, exact_sums=False):
 
 def logits_of(path, batch):
     """With kernels that can't overflow, as on a CPU with VNNI. The stock recipes would otherwise suffer without it."""
-    logits, mask = session_of(path, exact_sums=True).run(None, feed_of(batch))[0], batch.inputs.get("attention_mask")
+    has_integer_kernels = any("Quantize" in node.op_type for node in onnx.load(path).graph.node)
+    logits = session_of(path, has_integer_kernels).run(None, feed_of(batch))[0]
+    mask = batch.inputs.get("attention_mask")
     return logits[mask.numpy() == 1] if mask is not None and logits.ndim == 3 else logits
 
 
@@ -87,7 +89,6 @@ def with_zoo(name, mode="int8-static"):
 
 
 def with_stock(method, weighted_only):
-    @contextlib.redirect_stdout(sys.stderr)
     def quantize(path, calibration):
         stock.quantize_static(
             path.with_name("float.onnx"),
@@ -146,7 +147,8 @@ def main():
                 exact = np.concatenate([logits_of(float_path, test) for _, test in folds]).astype(np.float64)
                 for recipe, quantize in (recipes | uncalibrated).items():
                     try:
-                        found = [(quantize(path, calibration), logits_of(path, test))[1] for calibration, test in folds]
+                        with contextlib.redirect_stdout(sys.stderr):  # The stock quantizer prints as it goes.
+                            found = [(quantize(path, seen), logits_of(path, test))[1] for seen, test in folds]
                     except Exception as error:
                         print(f"| {name} | {setting} | {recipe} | fails: {str(error)[:60]!r} | | | |", flush=True)
                         continue
