@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test lint
+.PHONY: setup demo test test-slow lint
 
 setup: .venv/installed
 
@@ -20,7 +20,10 @@ demo: setup
 	$(BIN)/zoo validate resnet18 --candidate demo/resnet18.onnx
 
 test: setup
-	OMP_NUM_THREADS=1 THP_MEM_ALLOC_ENABLE=1 $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
+	OMP_NUM_THREADS=1 THP_MEM_ALLOC_ENABLE=1 $(BIN)/pytest --quiet --numprocesses 2 --dist worksteal -m 'not slow'
+
+test-slow: setup
+	$(BIN)/pytest --quiet -m slow
 
 lint: setup
 	$(BIN)/ruff check .

@@ -32,10 +32,12 @@ def test_convert_reload_and_validate(cli):
     assert done.status == 1 and "It starts in layer3.0.conv2. A second run gives the same values." in done.out
 
 
+@pytest.mark.slow
 def test_static_int8_reaches_its_target_on_photographs_that_it_has_not_seen():
     assert zoo.convert_checkpoint("resnet18", "int8.onnx", quantize="int8-static").quality.snr_db >= 30
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("executor", ["channels-last", "export", "recompute", "data-parallel"])
 def test_executors(executor):
     report = zoo.validate_model("resnet18", executor=executor, input_shape=(3, 96, 96), checks="training", device="cpu")

@@ -49,6 +49,7 @@ def test_a_repos_own_code_never_runs():
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_distilgpt2_stores_its_tied_weights_once_and_takes_padded_sentences():
     result = zoo.convert_checkpoint("distilgpt2", "a.onnx")
     assert result.bytes < 1.02 * result.source_bytes

@@ -50,7 +50,7 @@ def repository(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_an_installed_copy_runs_beside_the_users_own_validate_py(source, repository, tmp_path):
     pip, site = [sys.executable, "-m", "pip"], tmp_path / "site"
     offline = ["--no-deps", "--no-build-isolation", "--no-index", "--no-cache-dir"]
