@@ -127,7 +127,10 @@ class Case:
     def on(self, batch: Batch) -> "Case":
         """Another batch for a candidate that has been judged: only its outputs there are left to check."""
         return replace(
-            self, batch=batch, candidate=replace(self.candidate, held=None, config=None, texts=None), is_second=True
+            self,
+            batch=batch,
+            candidate=replace(self.candidate, held=None, config=None, texts=None, gguf=None),
+            is_second=True,
         )
 
     def narrowed(self, output: str, record: Record) -> "Case":

@@ -29,6 +29,11 @@ def broken(reason: str) -> Explained:
     return Explained(math.inf, reason)
 
 
+def fault(reason: str | None) -> float:
+    """For what is either right or wrong."""
+    return 0.0 if reason is None else broken(reason)
+
+
 def error(
     value: torch.Tensor | None, reference: torch.Tensor, floor: float = 0.0, allowance: torch.Tensor | None = None
 ) -> float:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from zoo.models.gguf.opened import GgufFile
 from zoo.models.texts import Texts
 from zoo.validate.ledger import Finding
 from zoo.validate.runtimes.base import Runtime, Tensors
@@ -33,3 +34,4 @@ class Subject:
     meaning: Meaning | None = None  # where it is known without `held`, as of a saved run
     config: Any = None  # of transformers, where it brings its own
     texts: Texts | None = None
+    gguf: GgufFile | None = None

@@ -38,6 +38,10 @@ def warn(message: str) -> None:
     warnings.warn(message, ZooWarning, stacklevel=3)
 
 
+def install_hint(extra: str) -> str:
+    return f"run `pip install '.[{extra}]'` in a clone of zoo"
+
+
 def brief(error: BaseException) -> str:
     """Another library's exception as one line."""
     first_line = next((line.strip() for line in str(error).splitlines() if line.strip()), "")

@@ -1,1 +1,1 @@
-"""Language models as llama.cpp reads them."""
+"""The types in which a GGUF file stores tensors."""

@@ -13,8 +13,8 @@ from zoo.checkpoints.formats.gguf import PLAIN_TYPES
 from zoo.checkpoints.streams import viewed
 from zoo.checkpoints.tensor import Tensor
 from zoo.converters.cast import cast_tensor
-from zoo.converters.gguf.architectures import HEAD, POSITIONS, TOKENS
 from zoo.errors import BadInput
+from zoo.models.gguf.architectures import HEAD, POSITIONS, TOKENS
 
 _OF_DTYPE = {dtype: kind for kind, dtype in PLAIN_TYPES.items()} | {"float64": "F32"}
 

@@ -14,12 +14,13 @@ from llama_programs import last_logits, needs_llama_cpp
 from model_folders import TEXT, byte_tokenizer, read_json, save_repo
 
 import zoo
-from zoo.converters.gguf import calibrating, sampling, settings, tensors
 from zoo.converters.gguf.blocks import BLOCK_TYPES
-from zoo.converters.gguf.comparing import distance
-from zoo.converters.gguf.decoder import Decoder
+from zoo.converters.language import calibrating, sampling
+from zoo.converters.language.comparing import distance
+from zoo.converters.language.decoder import Decoder
 from zoo.converters.quantize import matrices
 from zoo.converters.quantize.rounding import DAMPING
+from zoo.models.gguf import settings, tensors
 
 WIDE = {"hidden_size": 256, "intermediate_size": 288, "num_hidden_layers": 1, "max_position_embeddings": 64}
 MODELS = {

@@ -19,11 +19,12 @@ from safetensors.torch import load_file, save_file
 
 import zoo
 from zoo.checkpoints import arrays
-from zoo.checkpoints.formats.gguf import write_verified
-from zoo.converters.gguf import settings, storage, tensors
-from zoo.converters.gguf.architectures import ARCHITECTURES
-from zoo.converters.gguf.comparing import distance
-from zoo.converters.gguf.decoder import Decoder
+from zoo.checkpoints.formats.gguf_writing import write_verified
+from zoo.converters.gguf import storage
+from zoo.converters.language.comparing import distance
+from zoo.converters.language.decoder import Decoder
+from zoo.models.gguf import settings, tensors
+from zoo.models.gguf.architectures import ARCHITECTURES
 from zoo.pipeline.convert import to_gguf
 
 LLAMA, GPT2, QWEN2, QWEN3 = "LlamaForCausalLM", "GPT2LMHeadModel", "Qwen2ForCausalLM", "Qwen3ForCausalLM"
@@ -94,7 +95,7 @@ def test_zoos_decoder_computes_what_transformers_does(case):
 
 
 def test_the_measures_are_torchs(monkeypatch):
-    monkeypatch.setattr("zoo.converters.gguf.comparing._LOGITS_AT_ONCE", 5000)
+    monkeypatch.setattr("zoo.converters.language.comparing._LOGITS_AT_ONCE", 5000)
     ids = byte_tokenizer().encode(PROMPT).ids
     first = torch.tensor(logits_of(save_repo(QWEN2, "a"), ids))
     second = torch.tensor(logits_of(save_repo(QWEN2, "b", rms_norm_eps=0.02), ids))

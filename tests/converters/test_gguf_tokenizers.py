@@ -12,7 +12,7 @@ from tokenizers import normalizers, processors
 from tokenizers import pre_tokenizers as steps
 
 import zoo
-from zoo.converters.gguf import splitting
+from zoo.models.gguf import splitting
 
 HARD = (
     "He's sure they'LL pay  1234 or 2024/1234567, in\tcafés; HTTPServer 你好 🦙 (a/b)/\n\n\n   done\r\n"

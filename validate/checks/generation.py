@@ -51,7 +51,8 @@ def check(trial: Trial) -> Iterator[Finding]:
     else:
         yield from map(partial(_judged, trial), NAMES, (_cached, _left_padded, _far))
         if (window := _window_of(task.config)) and window + _STEPS > _affordable(trial):
-            why = f"a text longer than its {window:,} tokens would cost too much"
+            cause = "is more than the candidate takes" if runtime.longest_text else "would cost too much"
+            why = f"a text longer than its {window:,} tokens {cause}"
             yield Finding.unchecked("the sliding window", [""], why)
 
 
@@ -143,7 +144,7 @@ def _left_padded(trial: Trial) -> list[_Seen]:
 
 def _far(trial: Trial) -> list[_Seen]:
     config, seen = trial.case.task.config, []
-    last, affordable = getattr(config, "max_position_embeddings", None), _affordable(trial)
+    last, affordable = _longest(trial), _affordable(trial)
     window = _window_of(config)
     if window and window + _STEPS <= affordable:
         tokens = _tokens(trial, min(max(window + _STEPS, min(3 * window, 96)), affordable))[None]
@@ -177,7 +178,7 @@ def _far(trial: Trial) -> list[_Seen]:
 def _with_an_encoder(trial: Trial) -> list[_Seen]:
     task: Any = trial.case.task
     batch, seen = trial.setup.batch.rows(slice(3)), []
-    source = Batch({name: held for name, held in batch.inputs.items() if not name.startswith("decoder_")}, 0)
+    source = batch.for_the_encoder
     sources = {"logits of greedy steps": source}
     if "input_ids" in source.inputs and "attention_mask" in source.inputs:
         mask = source.inputs["attention_mask"].clone()
@@ -221,7 +222,7 @@ def _tokens(trial: Trial, count: int) -> torch.Tensor:
 
 def _prompts(trial: Trial, lengths: tuple[int, ...]) -> tuple[torch.Tensor, int]:
     """And how many steps fit after them."""
-    room = getattr(trial.case.task.config, "max_position_embeddings", None)
+    room = _longest(trial)
     room = room or (lengths[0] + _STEPS if trial.case.task.main_input else trial.setup.batch.length)
     length = min(lengths[0], max(room * 2 // 3, 1))
     return _tokens(trial, length * len(lengths)).view(len(lengths), length), min(_STEPS, room - length)
@@ -231,10 +232,14 @@ def _rolled(values: torch.Tensor, shifts: torch.Tensor) -> torch.Tensor:
     return torch.stack([row.roll(int(shift), 0) for row, shift in zip(values, shifts, strict=True)])
 
 
+def _longest(trial: Trial) -> int | None:
+    return trial.runtime.longest_text or getattr(trial.case.task.config, "max_position_embeddings", None)
+
+
 def _affordable(trial: Trial) -> int:
     weights = sum(held.numel() for held in trial.case.module.parameters())
     vocabulary = next(iter(trial.reference.outputs.values())).shape[-1]
-    last = getattr(trial.case.task.config, "max_position_embeddings", None) or _LONGEST
+    last = _longest(trial) or _LONGEST
     return int(min(max(min(_MOST_WORK / weights, _MOST_LOGITS / vocabulary, _LONGEST), 2 * _BESIDE_A_GAP), last))
 
 

@@ -42,12 +42,15 @@ def compared(reference: Any, candidate: Any) -> tuple[Errors, list[str]]:
         one, other = ours.get(name), theirs.get(name)
         if not ((name in ours and name in theirs) or "rope_parameters." in name):
             continue
-        text = f"it is {_shown(other)}, and the model's is {_shown(one)}"
         if name.endswith(_LENGTHS) and not scales and one != other:
             remarks.append(f"{name} is {other}, not {one}")
         else:
-            errors[name] = 0.0 if _same(one, other) else broken(text)
+            errors[name] = differing(one, other)
     return dict(sorted(errors.items())), remarks
+
+
+def differing(wanted: Any, found: Any) -> float:
+    return 0.0 if _same(wanted, found) else broken(f"it is {_shown(found)}, and the model's is {_shown(wanted)}")
 
 
 def _settings(config: Any) -> dict[str, Any]:
@@ -87,4 +90,4 @@ def _same(one: Any, other: Any) -> bool:
 
 
 def _shown(value: Any) -> str:
-    return "not set" if value is None else repr(value)[:60]
+    return "not set" if value is None else repr(float(f"{value:.7g}") if isinstance(value, float) else value)[:60]

@@ -11,6 +11,8 @@ from zoo.validate.checks import (
     flips,
     floors,
     generation,
+    gguf_settings,
+    gguf_tokenizer,
     layers,
     parts,
     replicas,
@@ -26,7 +28,9 @@ from zoo.validate.trial import Trial
 
 OF_A_CASE: list[Callable[[Case], Iterable[Finding]]] = [
     settings.check,
+    gguf_settings.check,
     tokenizer.check,
+    gguf_tokenizer.check,
     tensors.check,
     extra_state.check,
     floors.check,

@@ -4,25 +4,16 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from zoo.errors import BadInput
-from zoo.models.texts import Texts
-from zoo.tasks.media.text import shipped_text, takes_tokens
+from zoo.models.hard_texts import first_difference, hard_texts
+from zoo.models.texts import ChatTemplate, Texts
+from zoo.tasks.media.text import takes_tokens
 from zoo.validate.case import Case
 from zoo.validate.ledger import Finding
-from zoo.validate.metrics import Errors, broken
+from zoo.validate.metrics import Errors, broken, fault
 from zoo.validate.reports.report import Check
 
-HARD_TEXTS = {
-    "words": "The ferry's late, isn't it? WE'LL see: e-mail McDonald at 5 o'clock...",
-    "digits": "In 1969, 3.14159 and 1,234,567 or  42 and    2048 cost $0.99; 12345678901234567890",
-    "whitespace": "  two spaces\tand a tab\n\n\nlines \r\n    indented   \n end ",
-    "code": "def f(x):\n\treturn x**2 // 3 != [a_b, {'c': None}]  # <b>=></b>",
-    "other scripts": "Grüße, café, cafe\u0301, ﬁn. Привет. 今天天气很好。こんにちは 안녕",
-    "symbols": "مرحبا नमस्ते ٣٤ 🙂👩\u200d🔬\u00a0!",
-    "an empty text": "",
-}
 _USER, _ANSWER = {"role": "user", "content": " What is 2 + 2?\n"}, {"role": "assistant", "content": "Four."}
 _CHATS = [[_USER], [{"role": "system", "content": "Be brief."}, _USER], [_USER, _ANSWER, _USER], [_USER, _ANSWER]]
-_MOST_SPECIAL, _TOKENS_AS_TEXT = 300, 20_000
 
 
 def check(case: Case) -> Iterator[Finding]:
@@ -38,16 +29,12 @@ def check(case: Case) -> Iterator[Finding]:
         yield Finding.unchecked("the tokenizer", [""], "the candidate brings none")
     else:
         yield Finding.measured("weights", "tokenizer", _special_tokens(ours, theirs) | _ids(ours, theirs), 0.0)
-        if ours.template or theirs.template:
-            yield _template(ours, theirs)
+        yield compared_templates(ours.template, theirs.template)
 
 
 def _ids(ours: Texts, theirs: Texts) -> Errors:
-    special = [str(token) for token in ours.loaded.added_tokens_decoder.values()][:_MOST_SPECIAL]
-    texts = HARD_TEXTS | {"special tokens": "".join(f"a{token} b {token}\n" for token in special)}
-    # A rule that splits text elsewhere shows only where a token spans the split, so tokens of all kinds take part.
-    numbers = range(0, len(ours.loaded), max(len(ours.loaded) // _TOKENS_AS_TEXT, 1))
-    texts |= {"shipped text": shipped_text(), "its own tokens as text": ours.loaded.decode(list(numbers))}
+    special = [str(token) for token in ours.loaded.added_tokens_decoder.values()]
+    texts = hard_texts(special, range(len(ours.loaded)), ours.loaded.decode)
     ways: dict[str, Callable[[Texts, str], list[int]]] = {
         "": lambda side, text: side.loaded(text, verbose=False)["input_ids"]
     }
@@ -70,14 +57,14 @@ def _ids(ours: Texts, theirs: Texts) -> Errors:
 def _special_tokens(ours: Texts, theirs: Texts) -> Errors:
     pairs = {name: [getattr(side.loaded, name) for side in (ours, theirs)] for name in ("bos_token", "eos_token")}
     for name in ("bos_token_id", "eos_token_id", "decoder_start_token_id"):
-        pairs[name] = [_for_generation(side, name) for side in (ours, theirs)]
+        pairs[name] = [for_generation(side, name) for side in (ours, theirs)]
     return {
         name: 0.0 if one == other else broken(f"it is {other!r}, and the model's is {one!r}")
         for name, (one, other) in pairs.items()
     }
 
 
-def _for_generation(texts: Texts, name: str) -> Any:
+def for_generation(texts: Texts, name: str) -> Any:
     from zoo.models import transformers_models
 
     value = (texts.settings("generation_config.json") or {}).get(name)
@@ -86,18 +73,15 @@ def _for_generation(texts: Texts, name: str) -> Any:
     return values[0] if len(values) == 1 else values
 
 
-def _template(ours: Texts, theirs: Texts) -> Finding:
+def compared_templates(ours: ChatTemplate | None, theirs: ChatTemplate | None) -> Finding:
     def row(error: float) -> Finding:
         return Finding.measured("weights", "chat template", {"chat template": error}, 0.0)
 
-    if not (ours.template and theirs.template):
-        has_none = row(broken("the candidate has none"))
-        return (
-            has_none
-            if ours.template
-            else Finding.unchecked("the candidate's chat template", [""], "the model has none")
-        )
-    if ours.template == theirs.template:
+    if ours is None:
+        return Finding.unchecked("the candidate's chat template", [""] * (theirs is not None), "the model has none")
+    if theirs is None:
+        return row(broken("the candidate has none"))
+    if ours.text == theirs.text:
         return row(0.0)
     try:
         wanted = ours.rendered(_CHATS)
@@ -113,13 +97,4 @@ def _template(ours: Texts, theirs: Texts) -> Finding:
 
 
 def _difference(wanted: Sequence[Any], found: Sequence[Any]) -> float:
-    if wanted == found:
-        return 0.0
-    at = next(
-        (at for at, pair in enumerate(zip(wanted, found, strict=False)) if pair[0] != pair[1]),
-        min(len(wanted), len(found)),
-    )
-    count = 30 if isinstance(wanted, str) else 5
-    return broken(
-        f"from place {at} it gives {found[at : at + count]!r}, and the model's gives {wanted[at : at + count]!r}"
-    )
+    return fault(first_difference(wanted, found))

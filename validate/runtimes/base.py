@@ -103,6 +103,7 @@ class Runtime(ABC):
     channels_last = False
     can_repeat = True
     may_refuse_sizes = False  # It is a graph that need not take any other than the batch's.
+    longest_text: int | None = None  # in tokens, where it says that it is the model only up to there
     is_yardstick = False  # It is plain torch on the CPU, so on the reference's code it shows what rounding costs.
     stored_type: torch.dtype | None = None  # of the weights, if it computes in a narrow type without autocast
     is_float_copy = False  # It stands for a candidate that was also run in its own arithmetic.

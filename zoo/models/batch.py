@@ -70,6 +70,10 @@ class Batch:
         inputs, labels = tree_map_only(torch.Tensor, change, (self.inputs, self.labels))
         return replace(self, inputs=inputs, labels=labels)
 
+    @property
+    def for_the_encoder(self) -> "Batch":
+        return Batch({name: held for name, held in self.inputs.items() if not name.startswith("decoder_")}, 0)
+
     def rows(self, which: slice | list[int]) -> "Batch":
         """Tensors that are not as long as the batch, such as a mask shared by all samples, stay whole."""
         size = self.size

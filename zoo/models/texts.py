@@ -51,17 +51,26 @@ class Texts:
             return dict(json.loads(path.read_bytes()))
 
     @property
-    def template(self) -> str | None:
+    def template(self) -> "ChatTemplate | None":
         found = getattr(self.loaded, "chat_template", None)
-        return found.get("default") if isinstance(found, dict) else found
+        text = found.get("default") if isinstance(found, dict) else found
+        tokens = {name: token for name in _SPECIAL if (token := getattr(self.loaded, name, None))}
+        return ChatTemplate(text, tokens) if text else None
+
+
+@dataclass(frozen=True)
+class ChatTemplate:
+    text: str
+    tokens: dict[str, str]  # the special ones, by the names under which a template uses them
 
     def rendered(self, chats: list[list[dict[str, str]]]) -> list[str]:
         """Each with a prompt for the answer and without. A template is code, so it gets a process and a sandbox."""
-        tokens = {name: token for name in _SPECIAL if (token := getattr(self.loaded, name, None))}
-        given = [tokens | {"messages": chat, "add_generation_prompt": asks} for chat in chats for asks in (True, False)]
+        given = [
+            self.tokens | {"messages": chat, "add_generation_prompt": asks} for chat in chats for asks in (True, False)
+        ]
         command = [sys.executable, "-P", str(Path(__file__).with_name("rendering.py"))]
         try:
-            request = json.dumps({"template": self.template, "given": given})
+            request = json.dumps({"template": self.text, "given": given})
             done = subprocess.run(command, input=request, capture_output=True, text=True, timeout=_RENDERING_SECONDS)
         except subprocess.TimeoutExpired:
             raise BadInput(f"it does not end within {_RENDERING_SECONDS} seconds") from None

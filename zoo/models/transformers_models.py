@@ -15,7 +15,7 @@ from torch import nn
 
 from zoo.checkpoints.checkpoint import Checkpoint, listing
 from zoo.checkpoints.reading import open_path
-from zoo.errors import BadInput, Unavailable, blaming, warn
+from zoo.errors import BadInput, Unavailable, blaming, install_hint, warn
 from zoo.models import hub, stored
 from zoo.models.fitting import Fit
 from zoo.models.matching import COUNTER, Mismatch, pair_names
@@ -26,7 +26,7 @@ from zoo.models.torch_state import from_state_dict, to_state_dict
 try:
     import transformers
 except ImportError:
-    raise Unavailable("hub models need transformers: install zoo with the extra `text`") from None
+    raise Unavailable(f"hub models need transformers: {install_hint('text')}") from None
 
 _OFTEN_UNPUBLISHED = ("masked_spec_embed",)
 

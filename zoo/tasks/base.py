@@ -12,6 +12,7 @@ import torch
 from zoo.errors import BadInput
 from zoo.models.batch import Batch, argument_names, positions_of
 from zoo.models.build import Model
+from zoo.tasks.decoding import Generating, ModuleDecoder
 from zoo.tasks.figures import TOP1, Figure
 from zoo.tasks.media import audio
 from zoo.tasks.media.base import Axes, Medium
@@ -40,6 +41,8 @@ class Task:
 
     def __init__(self, model: Model, input_shape: tuple[int, ...] | None = None, was_asked: bool = False) -> None:
         self.model, self.module, self.input_shape, self.was_asked = model, model.module, input_shape, was_asked
+        # Whoever keeps the module's weights in their stored types replaces this with a run that widens them.
+        self.generating: Generating = lambda source, work: work(ModuleDecoder(self.module, source))
         self.config: Any = getattr(self.module, "config", None)
         self.main_input: str | None = getattr(self.module, "main_input_name", None)
 

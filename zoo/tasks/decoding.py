@@ -31,6 +31,9 @@ class Generated:
     logits: torch.Tensor  # for each of those tokens
 
 
+Generating = Callable[[Batch | None, Callable[[Decoder], Generated]], Generated]  # the encoder's inputs, and the work
+
+
 def positions_in(mask: torch.Tensor) -> torch.Tensor:
     return (mask.cumsum(1) - 1).clamp(min=0)
 

@@ -3,20 +3,22 @@
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 import torch
 
 from zoo.errors import BadInput, blaming, warn
 from zoo.models.batch import Batch
+from zoo.models.hard_texts import shipped_text
 from zoo.tasks.base import Samples, Scores, Task, Tensors
-from zoo.tasks.decoding import ModuleDecoder, NoCache, greedy
+from zoo.tasks.decoding import NoCache, greedy
 from zoo.tasks.figures import Figure
-from zoo.tasks.media.text import Text, shipped_text, takes_tokens
+from zoo.tasks.media.text import Text, takes_tokens
 from zoo.tasks.tokens import greedy_scores, token_figures, token_scores
 
 TEST_TOKENS = 2048
-_WINDOW = 256
+WINDOW = 256
 _PROMPT, _CONTINUED, _PROMPTS = 16, 16, 8
 _CONTINUATIONS = "continuations"
 
@@ -60,7 +62,7 @@ class Generate(Task):
             return None  # Nothing says how long a text it takes.
         if self.text.tokenizer is None and samples is not None:
             raise BadInput(f"{self.model.record.name} has no tokenizer: give its token ids with --inputs FILE")
-        length = self.input_shape[0] if self.input_shape else self.text.longest(_WINDOW + 1)
+        length = self.input_shape[0] if self.input_shape else self.text.longest(WINDOW + 1)
         count = math.ceil(TEST_TOKENS / max(length - 1, 1))
         if self.text.tokenizer is None:
             every, kind, source = self.tokens(count * length, seed), "noise", "noise"
@@ -73,7 +75,7 @@ class Generate(Task):
         windows = torch.stack([every[int(at) :][:length] for at in torch.linspace(0, len(every) - length, count)])
         if (predicted := count * (length - 1)) < 0.9 * TEST_TOKENS:
             warn(f"quality is measured on only {predicted} tokens. With {TEST_TOKENS:,} it would be more exact")
-        pieces = [self.text.of_tensor(rows, kind) for rows in windows.split(max(2 * _WINDOW // length, 1))]
+        pieces = [self.text.of_tensor(rows, kind) for rows in windows.split(max(2 * WINDOW // length, 1))]
         return Samples([*pieces, *self._continued(windows)], f"{predicted:,} tokens of {source}")
 
     def scores(self, found: Tensors, exact: Tensors, piece: Batch) -> Scores:
@@ -100,7 +102,9 @@ class Generate(Task):
         prompts = windows[:_PROMPTS, :_PROMPT]
         with blaming(f"{self.model.record.name} can't generate"), torch.no_grad():
             try:
-                written = greedy(ModuleDecoder(self.module, None), prompts, torch.ones_like(prompts), _CONTINUED - 1)
+                written = self.generating(
+                    None, partial(greedy, prompts=prompts, mask=torch.ones_like(prompts), steps=_CONTINUED - 1)
+                )
             except NoCache:
                 return []
         return [replace(self.text.of_tensor(written.tokens, ""), kind=_CONTINUATIONS)]

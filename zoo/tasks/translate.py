@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from zoo.errors import blaming
 from zoo.models.batch import Batch
 from zoo.tasks.base import Scores, Task, Tensors
-from zoo.tasks.decoding import ModuleDecoder, NoCache, greedy
+from zoo.tasks.decoding import NoCache, greedy
 from zoo.tasks.figures import Figure
 from zoo.tasks.media.text import takes_tokens
 from zoo.tasks.tokens import greedy_scores, token_figures, token_scores
@@ -47,7 +48,9 @@ class Translate(Task):
         steps = min(_WRITTEN, self.longest_answer) - 1
         with blaming(f"{self.model.record.name} can't generate"), torch.no_grad():
             try:
-                written = greedy(ModuleDecoder(self.module, source), start, torch.ones_like(start), steps)
+                written = self.generating(
+                    source, partial(greedy, prompts=start, mask=torch.ones_like(start), steps=steps)
+                )
             except NoCache:
                 return self.completed(source)
         return replace(source, inputs=source.inputs | {DECODED: written.tokens})

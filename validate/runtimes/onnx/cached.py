@@ -123,8 +123,7 @@ class CachedRuntime(Runtime):
             )
         mask = inputs.get(f"{side}attention_mask", torch.ones_like(tokens))
         positions = inputs.get(f"{side}position_ids", torch.arange(tokens.shape[1]).expand(tokens.shape))
-        source = Batch({name: held for name, held in inputs.items() if not name.startswith("decoder_")}, 0)
-        decoding, length = self._started(source), tokens.shape[1]
+        decoding, length = self._started(setup.batch.for_the_encoder), tokens.shape[1]
         cached = min(_CACHED_TOKENS, length - 1) if self.arithmetic == "int8" and self._has_a_cache else 0
         parts = []
         for start, end in zip([0, *range(length - cached, length)], range(length - cached, length + 1), strict=True):

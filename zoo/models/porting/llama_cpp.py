@@ -3,14 +3,16 @@
 from dataclasses import replace
 
 from zoo.checkpoints.checkpoint import Checkpoint, listing
+from zoo.checkpoints.encodings.rows import transposed
 from zoo.checkpoints.streams import viewed
 from zoo.checkpoints.strided import permuted
 from zoo.checkpoints.tensor import Tensor
+from zoo.errors import BadInput
+from zoo.models.gguf.architectures import ARCHITECTURES
+from zoo.models.gguf.rotary import FACTORS
 from zoo.models.matching import Mismatch, pair_names
 
-# The architectures whose values llama.cpp changes in no other way, and whether it interleaves their q and k rows.
-_INTERLEAVES = {"llama": True, "qwen2": False, "qwen3": False}
-_MADE_BY_THE_MODEL = ("rope_freqs.weight",)
+_BY_NAME = {row.name: row for row in ARCHITECTURES.values()}
 
 
 def with_model_names(checkpoint: Checkpoint, model: Checkpoint) -> tuple[Checkpoint, list[str]]:
@@ -19,21 +21,23 @@ def with_model_names(checkpoint: Checkpoint, model: Checkpoint) -> tuple[Checkpo
     architecture = checkpoint.metadata["general.architecture"]
     if len(pair_names(checkpoint, model)) == len(checkpoint) or not any(name.startswith("blk.") for name in checkpoint):
         return checkpoint, []
-    if architecture not in _INTERLEAVES:
-        raise Mismatch(f"zoo knows llama.cpp's names for {', '.join(_INTERLEAVES)}, and this is {architecture}")
+    if (row := _BY_NAME.get(architecture)) is None:
+        raise BadInput(f"zoo knows llama.cpp's names for {', '.join(_BY_NAME)}, and this is {architecture}")
     kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     table = gguf.get_tensor_name_map(kind, len({name.split(".")[1] for name in checkpoint if name.startswith("blk.")}))
     ours = {table.get_name(name, try_suffixes=(".weight", ".bias")): name for name in model}
     entries, reordered = {}, []
     for name, tensor in checkpoint.items():
-        if _INTERLEAVES[architecture] and name.split(".")[-2:-1] in (["attn_q"], ["attn_k"]):
+        if row.rotates_pairs and name.split(".")[-2:-1] in (["attn_q"], ["attn_k"]):
             tensor = _in_halves(name, tensor, checkpoint.metadata)
             reordered.append(name)
-        if name not in _MADE_BY_THE_MODEL:
+        if row.inputs_first and name.startswith("blk.") and len(tensor.shape) == 2:
+            tensor = transposed(tensor)
+        if name != FACTORS:
             entries[ours.get(name, name)] = tensor
     notes = ["renamed llama.cpp's tensors" + (f", and put back the rows of {listing(reordered)}" if reordered else "")]
-    if remade := [name for name in _MADE_BY_THE_MODEL if name in checkpoint]:
-        notes.append(f"left out what the model makes from its own config: {listing(remade)}")
+    if FACTORS in checkpoint:
+        notes.append(f"left out what the model makes from its own config: {FACTORS}")
     metadata = {key: text for key, text in checkpoint.metadata.items() if key != "general.architecture"}
     return replace(checkpoint, entries=entries, metadata=metadata), notes
 

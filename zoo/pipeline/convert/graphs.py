@@ -100,7 +100,7 @@ def save_folder(
 def _for_generation(task: Task, batch: Batch, opset: int | None) -> dict[str, Export]:
     if not task.has_a_decoder:
         return {ALONE: cached.export_decoder(task.module, None, opset)}
-    source = Batch({name: held for name, held in batch.inputs.items() if not name.startswith("decoder_")}, 0)
+    source = batch.for_the_encoder
     encoder = cached.export_encoder(task.module, source, opset, task.axes(source))
     return {ENCODER: encoder, DECODER: cached.export_decoder(task.module, source, opset)}
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,19 +11,21 @@ import gguf
 import numpy as np
 
 from zoo.checkpoints import arrays, atomic, model_config, notes
-from zoo.checkpoints.formats.gguf import PLAIN_TYPES, write_verified
+from zoo.checkpoints.formats.gguf import PLAIN_TYPES
+from zoo.checkpoints.formats.gguf_writing import write_verified
 from zoo.checkpoints.reading import open_file
 from zoo.checkpoints.tensor import Tensor
 from zoo.converters import cast, patterns
-from zoo.converters.gguf import rotary, storage
-from zoo.converters.gguf.architectures import HEAD
-from zoo.converters.gguf.comparing import Distance, distance
-from zoo.converters.gguf.decoder import Decoder
-from zoo.converters.gguf.settings import Settings, of_config, of_metadata
-from zoo.converters.gguf.tensors import Renamed, in_file_order, renamed
-from zoo.converters.gguf.texts import Texts, texts_of
-from zoo.converters.gguf.vocabulary import TOKENIZER, vocabulary_metadata
-from zoo.errors import BadInput, CheckFailed
+from zoo.converters.gguf import storage
+from zoo.converters.language.comparing import Distance, distance
+from zoo.converters.language.decoder import Decoder
+from zoo.converters.language.texts import Texts, texts_of
+from zoo.errors import BadInput, CheckFailed, warn
+from zoo.models.gguf import rotary
+from zoo.models.gguf.architectures import HEAD
+from zoo.models.gguf.settings import Settings, of_config, of_metadata
+from zoo.models.gguf.tensors import Renamed, in_file_order, renamed
+from zoo.models.gguf.vocabulary import TOKENIZER, vocabulary_metadata
 from zoo.options import ConvertOptions
 from zoo.pipeline.convert.origin import Origin
 from zoo.pipeline.convert.parts import Parts, parts_of
@@ -39,7 +42,7 @@ def convert_to_gguf(origin: Origin, dest: Path, asked: ConvertOptions, result: C
         staged, scratch = folder / "staged.gguf", folder / "saved"
         scratch.mkdir()
         parts = parts_of(origin, cast.dequantize(origin.weights), asked, scratch, opened)
-        settings = of_config(parts.config, result.notes)
+        settings = _within_its_window(of_config(parts.config, result.notes), result)
         source = renamed(parts.weights, settings)
         files = parts.companions.files
         vocabulary = vocabulary_metadata(files, parts.config, settings.vocabulary, result.notes)
@@ -55,7 +58,7 @@ def convert_to_gguf(origin: Origin, dest: Path, asked: ConvertOptions, result: C
         rounded: dict[str, Tensor] = {}
         calibrated_on = None
         if recipe.calibrates:
-            from zoo.converters.gguf.calibrating import quantized
+            from zoo.converters.language.calibrating import quantized
 
             rounded, calibrated_on = quantized(settings, source.tensors, types, texts, asked.seed)
         tensors = _stored(source, types, settings, rounded)
@@ -77,6 +80,15 @@ def convert_to_gguf(origin: Origin, dest: Path, asked: ConvertOptions, result: C
             atomic.publish(staged, dest)
     result.files, result.tensors = [dest], len(tensors)
     result.unchecked.append({"what": "llama.cpp", "why": "zoo ran the file's decoded weights in its own code"})
+
+
+def _within_its_window(settings: Settings, result: Conversion) -> Settings:
+    if not (window := settings.window):
+        return settings
+    name = settings.architecture.name
+    warn(f"llama.cpp's {name} has no sliding window, so the file is this model only up to {window} tokens")
+    result.notes.append(f"the context length is the sliding window's {window}, in place of {settings.context}")
+    return replace(settings, context=window)
 
 
 def _report_the_rest(parts: Parts, source: Renamed, settings: Settings, result: Conversion) -> None:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from zoo.checkpoints.reading import locate
-from zoo.errors import BadInput, Unavailable, brief, warn
+from zoo.errors import BadInput, Unavailable, brief, install_hint, warn
 from zoo.models import registry
 from zoo.pipeline.jobs import Job, Result
 from zoo.pipeline.sweep import files
@@ -28,7 +28,7 @@ def run_on_cluster(
     try:
         import distributed
     except ImportError:
-        raise Unavailable("--scheduler needs Dask: install zoo with the extra `cluster`") from None
+        raise Unavailable(f"--scheduler needs Dask: {install_hint('cluster')}") from None
     logging.getLogger("distributed").setLevel(logging.CRITICAL)
     try:
         client = distributed.Client(address, timeout=_CONNECT_SECONDS)

@@ -15,8 +15,8 @@ import torch
 from torch import nn
 
 from zoo.checkpoints.checkpoint import Checkpoint, listing
-from zoo.checkpoints.reading import format_of, open_path
-from zoo.checkpoints.table import ONNX
+from zoo.checkpoints.reading import format_of, open_file, open_path
+from zoo.checkpoints.table import GGUF, ONNX
 from zoo.errors import BadInput, Unavailable
 from zoo.models import qint8, sources
 from zoo.models.batch import Batch
@@ -67,9 +67,14 @@ def _of_files(reference: Model, candidate: Any, asked: ValidateOptions) -> Subje
     is_in_parts = getattr(getattr(reference.module, "config", None), "is_encoder_decoder", False)
     if is_in_parts and not sources.is_url(candidate) and (parted := of_parts(reference, Path(candidate), reading)):
         return folders.with_its_files(parted, record)
-    if format_of(path := sources.local_path(candidate)) == ONNX:
+    if (kind := format_of(path := sources.local_path(candidate))) == ONNX:
         return folders.with_its_files(of_graph(reference, path, reading), record)
-    with open_path(path, reading.key) as checkpoint:
+    # open_path would warn that a GGUF file's tokenizer is skipped, and here it is not.
+    with (open_file if kind == GGUF else open_path)(path, reading.key) as checkpoint:
+        if checkpoint.format == GGUF:
+            from zoo.pipeline.validate.gguf_files import of_gguf
+
+            return of_gguf(reference, checkpoint, asked, partial(of_weights, reference, asked=reading))
         subject = folders.with_its_files(of_weights(reference, checkpoint, reading), record)
         if (own := folders.own_module(reference, subject, checkpoint)) is None:
             return subject

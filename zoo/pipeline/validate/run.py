@@ -4,6 +4,7 @@ import os
 import warnings
 from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 
 import numpy
 import torch
@@ -16,11 +17,13 @@ from zoo.models import registry, sources
 from zoo.models.batch import Batch
 from zoo.models.build import Model, build
 from zoo.models.matching import Mismatch
+from zoo.models.stored import stands_for_float32
 from zoo.options import ABOUT_TRAINING, ModelOptions, ValidateOptions
 from zoo.pipeline.validate import elsewhere, memory, resolving, tolerances
 from zoo.pipeline.validate.heading import heading_of
 from zoo.tasks.base import Task
 from zoo.tasks.datasets import calibration_and_test, make_batch
+from zoo.tasks.generate import WINDOW
 from zoo.tasks.table import task_of
 from zoo.validate import devices
 from zoo.validate.case import Case, rounding_of
@@ -31,7 +34,9 @@ from zoo.validate.procedure import conduct
 from zoo.validate.reports.report import Check, Report
 from zoo.validate.reports.text import describe_failure
 from zoo.validate.runtimes import saved as saved_runs
+from zoo.validate.runtimes.base import Setup
 from zoo.validate.runtimes.borrowing import starting_weights
+from zoo.validate.runtimes.eager import EagerRuntime
 from zoo.validate.subject import Subject
 
 
@@ -105,7 +110,12 @@ def _reference(model: str | nn.Module, asked: ValidateOptions) -> Model:
 
 
 def _case(reference: Model, candidate: Subject, asked: ValidateOptions, held: ExitStack) -> Case:
+    if (longest := candidate.runtime.longest_text) and longest <= WINDOW and asked.inputs is None:
+        asked = replace(asked, input_shape=asked.input_shape or (longest,))
     task, samples = task_of(reference, asked.batch_options), None
+    if stands_for_float32(reference.module):
+        setup = Setup(Batch({}, 0), starting_weights(reference.module))
+        task.generating = partial(EagerRuntime(reference.module).generate, setup)
     if rounding_of(candidate, reference.module) and asked.inputs is None and not (asked.batch_size or asked.expect):
         samples = calibration_and_test(task, asked.batch_options, calibrates=False)[1]
     batch = _batch(task, asked)

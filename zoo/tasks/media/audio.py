@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from zoo.errors import BadInput, Unavailable, blaming
+from zoo.errors import BadInput, Unavailable, blaming, install_hint
 from zoo.models.batch import Batch
 from zoo.tasks.media.base import SAMPLES, Axes, Medium
 
@@ -103,5 +103,5 @@ def _libraries() -> tuple[Any, Any]:
         import soundfile
         import soxr
     except ImportError:
-        raise Unavailable("audio needs soundfile and soxr: pip install 'checkpoint-zoo[text]'") from None
+        raise Unavailable(f"audio needs soundfile and soxr: {install_hint('text')}") from None
     return soundfile, soxr

@@ -25,10 +25,6 @@ def shipped_sentences() -> list[str]:
     return (SAMPLES / "sentences.txt").read_text(encoding="utf-8").splitlines()
 
 
-def shipped_text() -> str:
-    return (SAMPLES / "text.txt").read_text(encoding="utf-8")
-
-
 class Text(Medium):
     noun, shipped_kind = "lines of text", "sentences"
     where = " in .txt files"

@@ -11,8 +11,8 @@ from zoo.checkpoints import model_files
 from zoo.checkpoints.checkpoint import listing
 from zoo.checkpoints.configs import Config
 from zoo.checkpoints.model_config import read_config
-from zoo.converters.gguf.splitting import flat, inexpressible, splitting_of
 from zoo.errors import BadInput, blaming, warn
+from zoo.models.gguf.splitting import flat, inexpressible, splitting_of
 
 TOKENIZER = "tokenizer.json"
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}

@@ -7,9 +7,9 @@ import torch
 from torch.nn import functional
 
 from zoo.checkpoints.tensor import Tensor
-from zoo.converters.gguf.decoder import Array, Decoder
-from zoo.converters.gguf.settings import Settings
+from zoo.converters.language.decoder import Array, Decoder
 from zoo.errors import CheckFailed
+from zoo.models.gguf.settings import Settings
 from zoo.models.torch_state import to_torch
 
 _WIDENED_UP_TO = 1 << 28  # values. A larger model stays in its stored type, and is widened as it is used.

@@ -12,8 +12,8 @@ import numpy as np
 
 from zoo.checkpoints.encodings.rows import row_reader
 from zoo.checkpoints.tensor import Tensor
-from zoo.converters.gguf.architectures import HEAD, POSITIONS, TOKENS
-from zoo.converters.gguf.settings import Settings
+from zoo.models.gguf.architectures import HEAD, POSITIONS, TOKENS
+from zoo.models.gguf.settings import Settings
 
 Array = Any
 _VALUES_AT_ONCE = 1 << 21

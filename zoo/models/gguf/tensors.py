@@ -8,9 +8,9 @@ from zoo.checkpoints.checkpoint import Checkpoint, listing
 from zoo.checkpoints.model_config import FLOATS
 from zoo.checkpoints.streams import viewed
 from zoo.checkpoints.tensor import Tensor
-from zoo.converters.gguf.architectures import HEAD, POSITIONS, TOKENS
-from zoo.converters.gguf.settings import Settings
 from zoo.errors import BadInput
+from zoo.models.gguf.architectures import HEAD, POSITIONS, TOKENS
+from zoo.models.gguf.settings import Settings
 
 
 class Renamed(NamedTuple):

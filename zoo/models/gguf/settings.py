@@ -1,5 +1,6 @@
 """A model's sizes and constants: from its config, to a GGUF file's metadata, and back."""
 
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,10 +8,10 @@ from typing import Any
 
 from zoo.checkpoints.checkpoint import listing
 from zoo.checkpoints.configs import Config
-from zoo.converters.gguf import rotary
-from zoo.converters.gguf.architectures import BIAS_SETTINGS, Architecture, architecture_of
-from zoo.converters.gguf.rotary import Rotary
-from zoo.errors import BadInput, warn
+from zoo.errors import BadInput
+from zoo.models.gguf import rotary
+from zoo.models.gguf.architectures import BIAS_SETTINGS, Architecture, architecture_of
+from zoo.models.gguf.rotary import Rotary
 
 _KEYS = {
     "blocks": "block_count",
@@ -30,6 +31,10 @@ _WITHOUT_EFFECT = re.compile(
 )
 
 
+class NotComputed(BadInput):
+    """The config asks for something that no GGUF file of its architecture does."""
+
+
 @dataclass(frozen=True)
 class Settings:
     architecture: Architecture
@@ -45,6 +50,7 @@ class Settings:
     rotary: Rotary | None
     biased: tuple[str, ...]
     tied: bool
+    window: int | None = None  # of attention, where it is shorter than the context. llama.cpp applies none here.
 
     def metadata(self) -> dict[str, Any]:
         own = {key: getattr(self, name) for name, key in _KEYS.items()}
@@ -53,16 +59,33 @@ class Settings:
         return {f"{self.architecture.name}.{key}": value for key, value in own.items()}
 
 
+def own_keys(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """The architecture's settings, without its name. Some may be given for each block."""
+    prefix = f"{metadata['general.architecture']}."
+    own = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
+    return {
+        key: value[0] if isinstance(value, list) and value and value.count(value[0]) == len(value) else value
+        for key, value in own.items()
+    }
+
+
 def of_metadata(architecture: Architecture, metadata: Mapping[str, Any], slowdowns: tuple[float, ...]) -> Settings:
     """As llama.cpp would take them. It finds biases and a head by their tensors."""
-    own = {key.removeprefix(f"{architecture.name}."): value for key, value in metadata.items()}
+    own = own_keys(metadata)
+
+    def number(key: str, otherwise: float | None = None) -> Any:
+        value = own.get(key, otherwise)
+        if not isinstance(value, int | float) or not 0 <= value < math.inf:
+            raise BadInput(f"{architecture.name}.{key} is {'missing' if value is None else repr(value)[:60]}")
+        return value
+
+    heads, tokens = number(_KEYS["heads"]), metadata.get("tokenizer.ggml.tokens")
+    defaults = {"key_heads": heads, "head_size": number(_KEYS["width"]) // (heads or 1)}
+    defaults["vocabulary"] = len(tokens) if isinstance(tokens, list) else None
+    sizes = {name: number(key, defaults.get(name)) for name, key in _KEYS.items()}
+    turning = Rotary.of_metadata(own, number, sizes["context"], slowdowns) if architecture.rotations else None
     return Settings(
-        architecture,
-        **{name: own[key] for name, key in _KEYS.items()},
-        epsilon=own[_epsilon_key(architecture)],
-        rotary=Rotary.of_metadata(own, slowdowns) if architecture.rotations else None,
-        biased=(),
-        tied=False,
+        architecture, **sizes, epsilon=number(_epsilon_key(architecture)), rotary=turning, biased=(), tied=False
     )
 
 
@@ -81,16 +104,15 @@ def of_config(config: Config, notes: list[str]) -> Settings:
     head_size, key_heads = size("head_dim", width // heads), size("num_key_value_heads", heads)
     for key, allowed in row.fixed.items():
         if config.get(key, allowed[0]) not in allowed and (key, config[key]) != ("head_dim", head_size):
-            raise BadInput(f"the config has {key}={config[key]!r}, which llama.cpp's {row.name} does not compute.")
+            raise NotComputed(f"the config has {key}={config[key]!r}, which llama.cpp's {row.name} does not compute.")
     if heads % key_heads or (head_size % 2 if row.rotations else width % heads):
         raise BadInput(f"the config's {heads} heads of size {head_size}, with {key_heads} for keys, do not fit.")
     if not isinstance(given["rms_norm_eps"], int | float):
         raise BadInput(f"the config's norm epsilon is {given['rms_norm_eps']!r}, and not a number.")
     turning = rotary.rotary_of(config, head_size, context, row.rotations) if row.rotations else None
-    if given.get("use_sliding_window", True) and (window := size("sliding_window", context)) < context:
-        warn(f"llama.cpp's {row.name} has no sliding window, so the file is this model only up to {window} tokens")
-        notes.append(f"the context length is the sliding window's {window}, in place of {context}")
-        context = window
+    kinds = ("use_sliding_window" in given and config.get("layer_types")) or ["sliding_attention"]
+    slides = given.get("use_sliding_window", True) and "sliding_attention" in kinds
+    window = size("sliding_window", context) if slides else context
     known = {*given, *row.fixed, *(rotary.KEYS if row.rotations else ())}
     if unused := [
         key for key, value in config.items() if value and key not in known and not _WITHOUT_EFFECT.fullmatch(key)
@@ -110,6 +132,7 @@ def of_config(config: Config, notes: list[str]) -> Settings:
         turning,
         (*row.biased, *(layer for key, layers in BIAS_SETTINGS.items() if given.get(key) for layer in layers)),
         bool(given["tie_word_embeddings"]),
+        window if window < context else None,
     )
 
 

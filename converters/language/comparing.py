@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from zoo.converters.gguf.decoder import Decoder
+from zoo.converters.language.decoder import Decoder
 from zoo.progress import progress
 
 _LOGITS_AT_ONCE = 1 << 19

@@ -7,14 +7,14 @@ import torch
 
 from zoo.checkpoints import arrays
 from zoo.checkpoints.tensor import Tensor
-from zoo.converters.gguf.architectures import HEAD, TOKENS
 from zoo.converters.gguf.blocks import BLOCK_TYPES
-from zoo.converters.gguf.sampling import TorchDecoder, sampled
-from zoo.converters.gguf.settings import Settings
-from zoo.converters.gguf.texts import LENGTH, Texts
+from zoo.converters.language.sampling import TorchDecoder, sampled
+from zoo.converters.language.texts import LENGTH, Texts
 from zoo.converters.quantize import matrices
 from zoo.converters.quantize.matrices import Moments, Rounded
 from zoo.errors import BadInput
+from zoo.models.gguf.architectures import HEAD, TOKENS
+from zoo.models.gguf.settings import Settings
 from zoo.progress import progress
 
 TEXTS = 32

@@ -1,7 +1,7 @@
 """Rotary positions: their settings in a config and in a GGUF file, and the angles that follow."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,8 @@ from zoo.errors import BadInput
 
 KEYS = ("rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor", "original_max_position_embeddings")
 FACTORS = "rope_freqs.weight"
+_FACTOR, _OLD_FACTOR = "rope.scaling.factor", "rope.scale_linear"
+FILE_KEYS = ("rope.freq_base", "rope.scaling.type", _FACTOR, _OLD_FACTOR, "rope.scaling.original_context_length")
 _ORIGINAL = "original_max_position_embeddings"
 _PARAMETERS = {
     "default": (),
@@ -32,7 +34,7 @@ class Rotary:
     slowdowns: tuple[float, ...] = ()  # one for each frequency
 
     def metadata(self, size: int) -> dict[str, Any]:
-        scaled = {"rope.scaling.type": self.scaling, "rope.scaling.factor": self.factor}
+        scaled = {"rope.scaling.type": self.scaling, _FACTOR: self.factor}
         return (
             {"rope.freq_base": self.base, "rope.dimension_count": size}
             | (scaled if self.scaling != "none" else {})
@@ -40,14 +42,21 @@ class Rotary:
         )
 
     @classmethod
-    def of_metadata(cls, found: Mapping[str, Any], slowdowns: tuple[float, ...]) -> "Rotary":
-        kind, factor = found.get("rope.scaling.type", "none"), found.get("rope.scaling.factor", 1.0)
-        return cls(
-            found["rope.freq_base"], kind, factor, found.get("rope.scaling.original_context_length", 0), slowdowns
-        )
+    def of_metadata(
+        cls, own: Mapping[str, Any], number: Callable[..., Any], context: int, slowdowns: tuple[float, ...]
+    ) -> "Rotary":
+        """With llama.cpp's defaults. `number` gives a key's value, or else its second argument."""
+        kind, factor = own.get("rope.scaling.type", "linear"), number(_FACTOR, number(_OLD_FACTOR, 0)) or 1.0
+        if kind not in ("none", "linear", "yarn"):
+            raise BadInput(f"its rotary scaling is {kind!r}")
+        if not (base := number("rope.freq_base", 10000.0)) > 1:
+            raise BadInput(f"its rotary base is {base}")
+        if kind == "none" or factor == 1:
+            return cls(base, slowdowns=slowdowns)
+        return cls(base, kind, factor, number("rope.scaling.original_context_length", 0) or context, slowdowns)
 
-    def turns(self, size: int, start: int, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """The cosines and sines, by position and frequency."""
+    def frequencies(self, size: int) -> tuple[np.ndarray, float]:
+        """In radians for each position, and the gain of the rotation."""
         frequencies = _frequencies(self.base, size) / (self.slowdowns or 1.0)
         scaled, gain = np.ones(size // 2), 1.0
         if self.scaling == "yarn":
@@ -58,7 +67,12 @@ class Rotary:
             first, last = max(math.floor(fast), 0), min(math.ceil(slow), size - 1)
             scaled = np.clip((np.arange(size // 2) - first) / max(last - first, 1e-3), 0, 1)
             gain = 1 + 0.1 * math.log(self.factor)
-        angles = np.outer(np.arange(start, start + count), frequencies * (1 - scaled + scaled / self.factor))
+        return frequencies * (1 - scaled + scaled / self.factor), gain
+
+    def turns(self, size: int, start: int, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """The cosines and sines, by position and frequency."""
+        frequencies, gain = self.frequencies(size)
+        angles = np.outer(np.arange(start, start + count), frequencies)
         return (gain * np.cos(angles)).astype(np.float32), (gain * np.sin(angles)).astype(np.float32)
 
 

@@ -1,0 +1,127 @@
+"""A GGUF file's tokenizer against the model's: what it stores, and where llama.cpp is there, the ids that it gives."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from gguf import TokenType
+
+from zoo.errors import BadInput, blaming
+from zoo.models.gguf.engine import Crashed, Engine
+from zoo.models.gguf.splitting import BYTE_LEVEL, SPACE, Splitting, splitting_of
+from zoo.models.gguf.token_ids import id_differences
+from zoo.models.hard_texts import first_difference
+from zoo.models.texts import ChatTemplate, Texts
+from zoo.validate.case import Case
+from zoo.validate.checks.settings import differing
+from zoo.validate.checks.tokenizer import compared_templates, for_generation
+from zoo.validate.ledger import Finding
+from zoo.validate.metrics import Errors, broken, fault
+from zoo.validate.reports.report import Check
+
+_PREFIX = "tokenizer.ggml."
+_KEPT_WHOLE = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
+_STEPS = {name: steps for (steps, _), name in BYTE_LEVEL.items()}
+_ADDING_BOS = ("llama3", "llama-v3", "llama-bpe", "falcon3", "tekken", "pixtral")  # unless the file says otherwise
+_NAMED_ENDS = ("eos_token_id", "eot_token_id", "eom_token_id")
+Keys = Mapping[str, Any]
+
+
+def check(case: Case) -> Iterator[Finding]:
+    if (file := case.candidate.gguf) is None:
+        return
+    record, metadata = case.task.model.record, file.metadata.values
+    ours = Texts(record) if record.library == "hf" else None
+    if ours is None or ours.loaded is None:
+        yield Finding.unchecked("the candidate's tokenizer", [""], "the model has none")
+        return
+    tokenizer = ours.as_written or getattr(ours.loaded, "backend_tokenizer", None)
+    if tokenizer is None:
+        yield Finding.unchecked("the candidate's tokenizer", [""], "the model's has no tokenizer.json")
+        return
+    own = {key.removeprefix(_PREFIX): value for key, value in metadata.items() if key.startswith(_PREFIX)}
+    steps, splitting = json.loads(tokenizer.to_str()), None
+    with suppress(BadInput):  # llama.cpp knows more tokenizers than zoo writes.
+        splitting = splitting_of(steps)
+    try:
+        with blaming("the file's tokenizer is missing or malformed"):
+            errors = _of_the_splitting(splitting, own) | _of_the_tokens(tokenizer, steps, own)
+            errors |= _of_the_ends(ours, tokenizer, own, file.engine)
+            template = _template(metadata, own)
+        if file.engine:
+            errors |= {name: fault(found) for name, found in id_differences(file.engine, tokenizer).items()}
+    except (BadInput, Crashed) as error:
+        yield Finding(row=Check.failure("weights", "tokenizer", str(error)))
+        return
+    yield Finding.measured("weights", "tokenizer", errors, 0.0)
+    yield Finding.unchecked("token ids", [""] * (not file.engine), "only llama.cpp can run the file's tokenizer")
+    if splitting and splitting.difference:
+        yield Finding.unchecked("token ids of some texts", [""], splitting.difference)
+    yield compared_templates(ours.template, template)
+    others = [key for key in metadata if key.startswith("tokenizer.chat_template.")]
+    yield Finding.unchecked("chat templates", others, "only the default one is compared")
+
+
+def _of_the_splitting(splitting: Splitting | None, own: Keys) -> Errors:
+    if splitting is None:
+        return {}
+    name = own.get("pre") or "default"
+    errors = {f"{_PREFIX}model": differing(splitting.model, own["model"])}
+    if splitting.model == "llama":
+        errors[f"{_PREFIX}add_space_prefix"] = differing(splitting.adds_space, own.get("add_space_prefix", True))
+    elif name == "default" or _STEPS.get(name, _STEPS[splitting.name]) != _STEPS[splitting.name]:
+        errors[f"{_PREFIX}pre"] = differing(splitting.name, own.get("pre"))
+    return errors
+
+
+def _of_the_tokens(tokenizer: Any, steps: Keys, own: Keys) -> Errors:
+    tokens, added = own["tokens"], tokenizer.get_added_tokens_decoder()
+    kinds = own.get("token_type") or [TokenType.NORMAL] * len(tokens)
+    moved = [
+        text
+        for text, number in tokenizer.get_vocab().items()
+        if number >= len(tokens) or tokens[number] not in (text, text.replace(SPACE, " ") if number in added else text)
+    ]
+    split = [
+        token.content for number, token in added.items() if number < len(kinds) and kinds[number] not in _KEPT_WHOLE
+    ]
+    errors = {
+        f"{_PREFIX}tokens": broken(f"{len(moved)} tokens have other ids, such as {min(moved)!r}") if moved else 0.0,
+        f"{_PREFIX}token_type": broken(f"special tokens such as {split[0]!r} would be split into pieces")
+        if split
+        else 0.0,
+    }
+    if own["model"] == "gpt2" and "merges" in steps["model"]:
+        merges = [pair if isinstance(pair, str) else " ".join(pair) for pair in steps["model"]["merges"]]
+        errors[f"{_PREFIX}merges"] = fault(first_difference(merges, own.get("merges", [])))
+    return errors
+
+
+def _of_the_ends(ours: Texts, tokenizer: Any, own: Keys, engine: Engine | None) -> Errors:
+    """Where tokenizer.json and transformers disagree about what is added around a text, either will do."""
+    adds_bos = own.get("add_bos_token", own["model"] == "llama" or own.get("pre") in _ADDING_BOS)
+    around = [own.get("bos_token_id")] * bool(adds_bos) + [own.get("eos_token_id")] * bool(own.get("add_eos_token"))
+    allowed = [tokenizer.encode("").ids, ours.loaded("")["input_ids"]]
+    errors = {
+        "BOS and EOS around a text": fault(
+            None if around in allowed else f"it adds {around}, and the model's adds {allowed[0]}"
+        )
+    }
+    stops = for_generation(ours, "eos_token_id")
+    stops = [number for number in (stops if isinstance(stops, list) else [stops]) if number is not None]
+    for role, stated in (("bos", [for_generation(ours, "bos_token_id")]), ("eos", stops)):
+        known = [number for number in (getattr(ours.loaded, f"{role}_token_id"), *stated) if number is not None]
+        found = own.get(f"{role}_token_id")
+        if known and (found is not None or role == "eos"):
+            errors[f"{_PREFIX}{role}_token_id"] = differing(found if found in known else known[0], found)
+    if engine and len(stops) <= len(_NAMED_ENDS):  # llama.cpp also knows many by their text.
+        missed = [number for number in stops if 0 <= number < len(own["tokens"]) and not engine.ends_a_text(number)]
+        errors["end tokens"] = broken(f"llama.cpp would not stop at {own['tokens'][missed[0]]!r}") if missed else 0.0
+    return errors
+
+
+def _template(metadata: Keys, own: Keys) -> ChatTemplate | None:
+    roles = {"bos_token": "bos_token_id", "eos_token": "eos_token_id", "unk_token": "unknown_token_id"}
+    tokens = {name: own["tokens"][own[key]] for name, key in roles.items() if key in own}
+    return ChatTemplate(str(text), tokens) if (text := metadata.get("tokenizer.chat_template")) else None
