@@ -3,7 +3,7 @@
 Usage: python benchmarks/gguf_quality.py [REPO [MODE ...]]
 
 It needs llama.cpp's programs on PATH. The importance matrix comes from Python's documentation, zoo calibrates on text
-that the model samples, and both are judged on Debian's licence texts.
+that the model samples, and both are judged on Debian's licence texts. zoo's files must pass `zoo validate`.
 """
 
 import os
@@ -12,12 +12,11 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from pydoc_data.topics import topics
 
+from language_texts import documentation, licences
 from measuring import ZOO, measure
 
 PEERS = {"q8_0": ["Q8_0"], "q4_0": ["Q4_0"], "q4_k": ["Q4_K_S", "Q4_K_M"]}
-LICENCES = ("Apache-2.0", "Artistic", "CC0-1.0", "GFDL-1.3", "GPL-3", "MPL-2.0")
 THREADS = os.environ.get("OMP_NUM_THREADS", "2")
 WINDOW = ["--ctx-size", 512, "--threads", THREADS]  # llama-perplexity scores the second half of each.
 
@@ -44,9 +43,8 @@ def main(repo="HuggingFaceTB/SmolLM2-135M-Instruct", *modes):
     with tempfile.TemporaryDirectory() as scratch:
         names = ("f32.gguf", "out.gguf", "logits", "imatrix.gguf", "test.txt", "calibration.txt")
         exact, out, base, matrix, test, calibration = (Path(scratch, name) for name in names)
-        texts = (Path("/usr/share/common-licenses", name).read_text() for name in LICENCES)
-        test.write_text("\n\n".join(" ".join(text.split())[:5000] for text in texts))
-        calibration.write_text("\n\n".join(text[:1000] for text in topics.values()))
+        test.write_text(licences())
+        calibration.write_text(documentation())
         run(*ZOO, "convert", f"hf:{repo}", exact, "--dtype", "fp32")
         run("llama-perplexity", "--model", exact, "--file", test, "--kl-divergence-base", base, "--chunks", 12, *WINDOW)
         weigh = quietly("llama-imatrix", "--model", exact, "--file", calibration, "-o", matrix, "--chunks", 16, *WINDOW)
@@ -58,6 +56,7 @@ def main(repo="HuggingFaceTB/SmolLM2-135M-Instruct", *modes):
                     weighed = quietly("llama-quantize", "--imatrix", matrix, exact, out, kind, THREADS)
                     report(f"llama.cpp {kind}, importance matrix", [weigh, weighed], out, base)
             report(f"zoo {mode}", [[*ZOO, "convert", f"hf:{repo}", out, "--quantize", mode, "--force"]], out, base)
+            run(*ZOO, "validate", f"hf:{repo}", "--candidate", out)
 
 
 if __name__ == "__main__":

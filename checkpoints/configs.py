@@ -40,7 +40,8 @@ def attach(checkpoint: Checkpoint, folder: Path) -> None:
     used = []
     options = (checkpoint.provenance or {}).get("options")
     recoded = isinstance(options, dict) and not options.keys().isdisjoint(("dtype", "quantize", "base"))
-    if QUANTIZATION not in checkpoint.metadata and not recoded:
+    is_its_own_method = isinstance(options, dict) and options.get("quantize") == "int4-weights"
+    if QUANTIZATION not in checkpoint.metadata and (is_its_own_method or not recoded):
         config: Config = {}
         for name in (*QUANTIZER_FILES, "config.json"):
             if (file := in_any_case(folder, name)).is_file() and (found := _quantization_in(file)):

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,9 @@ import pytest
 
 needs_llama_cpp = pytest.mark.skipif(
     not shutil.which("llama-debug"), reason="needs llama.cpp's programs on PATH, which .ci/run installs"
+)
+needs_the_llama_extra = pytest.mark.skipif(
+    not find_spec("llama_cpp"), reason="needs the extra `llama`, which .ci/run installs"
 )
 EXACT = ("--threads", 1, "--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32", "--ctx-size", 512)
 

@@ -60,6 +60,8 @@ def save_repo(name, folder="repo", dtype=torch.float32, tokenizer=None, **change
     model.save_pretrained(folder)
     (tokenizer or byte_tokenizer()).save(f"{folder}/tokenizer.json")
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": "<s>", "eos_token": "</s>"}
+    if name == "Qwen2ForCausalLM":  # transformers would add a token that the table has no row for.
+        settings |= {"pad_token": "</s>", "unk_token": None}
     Path(folder, "tokenizer_config.json").write_text(json.dumps(settings))
     Path(folder, "chat_template.jinja").write_text(TEMPLATE)
     return model

@@ -129,7 +129,7 @@ class Case:
         return replace(
             self,
             batch=batch,
-            candidate=replace(self.candidate, held=None, config=None, texts=None, gguf=None),
+            candidate=replace(self.candidate, held=None, config=None, texts=None, gguf=None, copies=()),
             is_second=True,
         )
 

@@ -34,4 +34,5 @@ class Subject:
     meaning: Meaning | None = None  # where it is known without `held`, as of a saved run
     config: Any = None  # of transformers, where it brings its own
     texts: Texts | None = None
+    copies: tuple[Weight, ...] = ()  # of tensors that the model ties and it stores again, rounded on their own
     gguf: GgufFile | None = None

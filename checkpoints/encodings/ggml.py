@@ -1,6 +1,7 @@
 """GGUF's block types, each of which holds its scales among its codes."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import gguf
@@ -16,6 +17,8 @@ _IQ4 = Spacing(0.25, 0.11)
 _SPACINGS = {"MXFP4": MX_FP4, "NVFP4": FP4, "IQ4_NL": _IQ4, "IQ4_XS": _IQ4, "TQ1_0": integers(2)}
 # Types in which fewer values share a scale than a block holds.
 _SHARING = dict.fromkeys(("Q2_K", "Q3_K", "Q6_K", "NVFP4"), 16) | dict.fromkeys(("Q4_K", "Q5_K", "IQ4_XS"), 32)
+# Their scales and minima are codes up to this, relative to the whole block's.
+_LEVELS = {"Q2_K": 15, "Q3_K": 32, "Q4_K": 63, "Q5_K": 63, "Q6_K": 128, "IQ4_XS": 32}
 
 
 def block_bytes(kind: gguf.GGMLQuantizationType) -> tuple[int, int]:
@@ -31,6 +34,8 @@ def decoded(raw: Tensor, kind: gguf.GGMLQuantizationType, shape: tuple[int, ...]
     values = viewed(rows.by_rows(viewed(raw, (raw.size // size, size)), "float32", length, decode), shape)
     bits = next(int(letter) for letter in kind.name if letter.isdigit())
     grid = Grid(kind.name, bits, _SPACINGS.get(kind.name, integers(bits)), (_SHARING.get(kind.name, length),))
+    if levels := _LEVELS.get(kind.name):
+        grid = replace(grid, of_scales=replace(grid, spacing=Spacing(0, 1 / levels), block=(length,)))
     return rows.coded(values, grid, raw)
 
 

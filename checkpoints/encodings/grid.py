@@ -28,13 +28,16 @@ class Grid:
     spacing: Spacing
     block: tuple[int, ...] | int  # its size along each of the last axes, or in the flattened tensor
     quantized: bool = True
+    of_scales: "Grid | None" = None  # Where they are codes too, their own rounding adds this grid's steps.
 
     def transposed(self, shape: tuple[int, ...]) -> "Grid":
         """For a tensor of this shape once its last two axes are swapped."""
         if isinstance(self.block, int):  # Such runs wrap round the rows, so only the whole tensor bounds them.
             return replace(self, block=shape[::-1])
         *leading, rows, columns = (1, *self.block) if len(self.block) == 1 else self.block
-        return replace(self, block=(*leading, columns, rows))
+        return replace(
+            self, block=(*leading, columns, rows), of_scales=self.of_scales and self.of_scales.transposed(shape)
+        )
 
     def steps(self, exact: np.ndarray) -> np.ndarray:
         sizes = np.abs(exact)
@@ -44,7 +47,8 @@ class Grid:
             largest = _block_maxima(sizes.reshape(-1), (self.block,)).reshape(sizes.shape)
         else:
             largest = _block_maxima(sizes, self.block)
-        return np.asarray(np.maximum(sizes * self.spacing.of_value, largest * self.spacing.of_largest))
+        steps = np.maximum(sizes * self.spacing.of_value, largest * self.spacing.of_largest)
+        return np.asarray(steps + self.of_scales.steps(exact) if self.of_scales else steps)
 
 
 def _block_maxima(sizes: np.ndarray, block: tuple[int, ...]) -> np.ndarray:

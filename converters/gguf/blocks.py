@@ -1,46 +1,30 @@
 """llama.cpp's block types as grids, and the bytes of a matrix that lies on one."""
 
-from collections.abc import Callable
-from typing import NamedTuple
-
 import numpy as np
 import torch
 
-from zoo.converters.quantize.grids import Affine, Grid, Symmetric
+from zoo.converters.quantize.grids import Affine, Symmetric
 from zoo.converters.quantize.matrices import Rounded
-
-Fields = list[np.ndarray]
-
-
-class BlockType(NamedTuple):
-    grid: Grid
-    fields: Callable[[Rounded], Fields]  # in the order of a block, each with a row of bytes for each block
-
-    def packed(self, rounded: Rounded) -> np.ndarray:
-        return np.concatenate(self.fields(rounded), axis=1).reshape(len(rounded.codes), -1)
+from zoo.converters.quantize.packing import BlockType, Fields, as_bytes
 
 
 def _halves(values: torch.Tensor) -> np.ndarray:
-    return values.numpy().astype("<f2").reshape(-1, 1).view(np.uint8)
-
-
-def _bytes(values: torch.Tensor, *shape: int) -> np.ndarray:
-    return np.ascontiguousarray(values.numpy().astype(np.int8)).view(np.uint8).reshape(-1, *shape)
+    return values.cpu().numpy().astype("<f2").reshape(-1, 1).view(np.uint8)
 
 
 def _q8_0(rounded: Rounded) -> Fields:
-    return [_halves(rounded.scales.steps), _bytes(rounded.codes, 32)]
+    return [_halves(rounded.scales.steps), as_bytes(rounded.codes, 32)]
 
 
 def _q4_0(rounded: Rounded) -> Fields:
-    codes = _bytes(rounded.codes + 8, 2, 16)
+    codes = as_bytes(rounded.codes + 8, 2, 16)
     return [_halves(rounded.scales.steps), codes[:, 0] | codes[:, 1] << 4]
 
 
 def _q4_k(rounded: Rounded) -> Fields:
     """The first four 6-bit scales of a kind have a byte each, whose top bits are those of the last four."""
     unit, low_unit, multiples, lows = rounded.scales.fields
-    steps, starts, codes = _bytes(multiples, 2, 4), _bytes(lows, 2, 4), _bytes(rounded.codes, 4, 2, 32)
+    steps, starts, codes = as_bytes(multiples, 2, 4), as_bytes(lows, 2, 4), as_bytes(rounded.codes, 4, 2, 32)
     first = [six[:, 0] | six[:, 1] >> 4 << 6 for six in (steps, starts)]
     last = steps[:, 1] & 15 | starts[:, 1] << 4
     return [_halves(unit), _halves(low_unit), *first, last, (codes[:, :, 0] | codes[:, :, 1] << 4).reshape(-1, 128)]
@@ -48,10 +32,10 @@ def _q4_k(rounded: Rounded) -> Fields:
 
 def _q6_k(rounded: Rounded) -> Fields:
     unit, multiples = rounded.scales.fields
-    codes = _bytes(rounded.codes + 32, 2, 4, 32)
+    codes = as_bytes(rounded.codes + 32, 2, 4, 32)
     low = codes[:, :, :2] & 15 | codes[:, :, 2:] << 4
     high = np.bitwise_or.reduce([codes[:, :, quarter] >> 4 << 2 * quarter for quarter in range(4)])
-    return [low.reshape(-1, 128), high.reshape(-1, 64), _bytes(multiples, 16), _halves(unit)]
+    return [low.reshape(-1, 128), high.reshape(-1, 64), as_bytes(multiples, 16), _halves(unit)]
 
 
 BLOCK_TYPES = {

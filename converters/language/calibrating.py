@@ -5,13 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import torch
 
-from zoo.checkpoints import arrays
 from zoo.checkpoints.tensor import Tensor
-from zoo.converters.gguf.blocks import BLOCK_TYPES
 from zoo.converters.language.sampling import TorchDecoder, sampled
 from zoo.converters.language.texts import LENGTH, Texts
 from zoo.converters.quantize import matrices
 from zoo.converters.quantize.matrices import Moments, Rounded
+from zoo.converters.quantize.packing import BlockType
 from zoo.errors import BadInput
 from zoo.models.gguf.architectures import HEAD, TOKENS
 from zoo.models.gguf.settings import Settings
@@ -25,12 +24,17 @@ Step = Callable[[TorchDecoder, torch.Tensor], torch.Tensor]
 
 @torch.no_grad()
 def quantized(
-    settings: Settings, tensors: Mapping[str, Tensor], types: Mapping[str, str], texts: Texts, seed: int
-) -> tuple[dict[str, Tensor], str]:
-    """The rows of bytes of each matrix that has a block type, and in words what they were calibrated on."""
-    source, generator = TorchDecoder(settings, tensors), torch.Generator().manual_seed(seed)
+    settings: Settings,
+    tensors: Mapping[str, Tensor],
+    types: Mapping[str, BlockType],
+    texts: Texts,
+    seed: int,
+    device: torch.device,
+) -> tuple[dict[str, np.ndarray], str]:
+    """The rows of bytes of each matrix that has a type, and in words what they were calibrated on."""
+    source, generator = TorchDecoder(settings, tensors, device), torch.Generator().manual_seed(seed)
     given = torch.from_numpy(texts.calibration)[torch.randperm(len(texts.calibration), generator=generator)[:TEXTS]]
-    length = min(LENGTH, settings.context)
+    length = min(LENGTH, settings.window or settings.context)
     ids, told = ([given], [f"{given.numel()} other tokens of that text"]) if len(given) else ([], [])
     if lacking := TEXTS - len(given):
         first = torch.randint(settings.vocabulary, (lacking, 1), generator=generator)
@@ -38,7 +42,7 @@ def quantized(
         with progress("sampling text", lacking * (length - 1)) as advance:
             ids.append(sampled(source, starts, length, generator, advance))
         told.append(f"{lacking * length} tokens that the model sampled itself, with seed {seed}")
-    calibration = Calibration(source, types, torch.cat(ids))
+    calibration = Calibration(source, types, torch.cat(ids).to(device))
     with progress("quantizing blocks", settings.blocks + 1) as advance:
         for index in range(settings.blocks):
             calibration.quantize_block(index)
@@ -50,11 +54,12 @@ def quantized(
 class Calibration:
     """Two copies of the model advance over the same text: the source, and the source as rounded so far."""
 
-    def __init__(self, source: TorchDecoder, types: Mapping[str, str], ids: torch.Tensor) -> None:
+    def __init__(self, source: TorchDecoder, types: Mapping[str, BlockType], ids: torch.Tensor) -> None:
         self.source, self.types = source, types
-        self.copy = TorchDecoder(source.settings, source.tensors)
-        self.blocks: dict[str, Tensor] = {}  # each matrix's rows of bytes
+        self.copy = TorchDecoder(source.settings, source.tensors, source.device)
+        self.blocks: dict[str, np.ndarray] = {}  # each matrix's rows of bytes
         batches = ids.split(max(1, _TOKENS_AT_ONCE // ids.shape[1]))
+        self._forget()  # Sampling needed the whole model. From here on, one block is held at a time.
         self.exact = [source.embedded(batch) for batch in batches]
         self.copy.held[f"{TOKENS}.weight"] = source.stored(f"{TOKENS}.weight")
         if source.head == HEAD and self._is_rounded(TOKENS):
@@ -75,8 +80,8 @@ class Calibration:
         self._forget()
 
     def quantize_head(self) -> None:
-        """A head that is also the token table has to keep its values, so it is not refitted."""
-        self._reading("output_norm", [self.source.head], refits=self.source.head == HEAD)
+        """Its grid is too fine for a refit to stay near, and it may be the token table too."""
+        self._reading("output_norm", [self.source.head], refits=False)
 
     def _reading(self, norm: str, layers: Sequence[str], refits: bool = True) -> None:
         """The layers that take a norm's output."""
@@ -87,8 +92,11 @@ class Calibration:
             sums.add(self.copy.normed(norm, stream), self.source.normed(norm, exact))
 
         def rounded(rows: torch.Tensor, grid: matrices.Grid) -> Rounded:
-            rows = matrices.refitted(rows, sums.covariance, rows @ sums.cross) if refits else rows
-            return matrices.compensated(rows, sums.covariance, grid)
+            return (
+                _fitted(rows, rows @ sums.cross, sums, grid)
+                if refits
+                else matrices.compensated(rows, sums.covariance, grid)
+            )
 
         self._round(layers, rounded, sums)
 
@@ -103,37 +111,33 @@ class Calibration:
             sums.add(inputs[-1], exact - stream - bias, 1 / (exact.square().mean(-1) + self.source.settings.epsilon))
         if self._is_rounded(layer):
             wanted = iter(sums.cross.split(self._rows_at_once(sums.cross)))
-
-            def rounded(rows: torch.Tensor, grid: matrices.Grid) -> Rounded:
-                return matrices.compensated(
-                    matrices.refitted(rows, sums.covariance, next(wanted)), sums.covariance, grid
-                )
-
-            self._round([layer], rounded, sums)
+            self._round([layer], lambda rows, grid: _fitted(rows, next(wanted), sums, grid), sums)
         for stream, held in zip(self.streams, inputs, strict=True):
             stream += self.copy.linear(layer, held)
 
     def _round(self, layers: Sequence[str], rounded: Callable[..., Rounded], sums: Moments | None = None) -> None:
         """Layers of one input have one width and type, and are rounded as one matrix."""
         names = [f"{layer}.weight" for layer in layers]
-        kind, parts = BLOCK_TYPES[self.types[names[0]]], [self.source.stored(name) for name in names]
+        kind, parts = self.types[names[0]], [self.source.stored(name) for name in names]
         if sums and not (sums.covariance.isfinite().all() and sums.cross.isfinite().all()):
             raise BadInput(f"the values that pass through {layers[0]} are not finite, so it can't be calibrated")
         joint = torch.cat(parts) if len(parts) > 1 else parts[0]
-        values, packed, step = torch.empty(joint.shape), [], self._rows_at_once(joint)
-        for rows, place in zip(joint.split(step), values.split(step), strict=True):
-            found = rounded(rows.float(), kind.grid)
-            if not (rows.isfinite().all() and place.copy_(found.values).isfinite().all()):
+        is_read_again = layers[0].startswith("blk.") or sums is None  # Nothing follows the head.
+        values, packed = joint.new_empty(joint.shape if is_read_again else 0, dtype=torch.float32), []
+        for start in range(0, len(joint), step := self._rows_at_once(joint)):
+            rows = joint[start : start + step].float()
+            decoded = (found := rounded(rows, kind.grid)).values
+            if not (rows.isfinite().all() and decoded.isfinite().all()):
                 raise BadInput(f"{layers[0]} holds values that are not finite, or too large for a block's scale")
             packed.append(kind.packed(found))
+            if is_read_again:
+                values[start : start + step] = decoded
         sizes = [len(part) for part in parts]
-        self.copy.held |= zip(names, values.split(sizes), strict=True)
-        self.blocks |= zip(
-            names, map(arrays.from_array, np.split(np.concatenate(packed), np.cumsum(sizes)[:-1])), strict=True
-        )
+        self.copy.held |= zip(names, values.split(sizes), strict=True) if is_read_again else {}
+        self.blocks |= zip(names, np.split(np.concatenate(packed), np.cumsum(sizes)[:-1]), strict=True)
 
     def _is_rounded(self, layer: str) -> bool:
-        return self.types.get(f"{layer}.weight") in BLOCK_TYPES
+        return f"{layer}.weight" in self.types
 
     def _rows_at_once(self, matrix: torch.Tensor) -> int:
         return max(matrix.shape[1], _VALUES_AT_ONCE // matrix.shape[1])
@@ -141,3 +145,8 @@ class Calibration:
     def _forget(self) -> None:
         self.source.held.clear()
         self.copy.held.clear()
+
+
+def _fitted(rows: torch.Tensor, wanted: torch.Tensor, sums: Moments, grid: matrices.Grid) -> Rounded:
+    refit = matrices.kept_near(matrices.refitted(rows, sums.covariance, wanted), rows, grid)
+    return matrices.compensated(refit, sums.covariance, grid)

@@ -1,6 +1,7 @@
 """How far two decoders' predictions are apart. The logits pass by in slices of the vocabulary."""
 
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,18 +21,18 @@ class Distance:
     snr_db: float
 
 
-def distance(reference: Decoder, candidate: Decoder, ids: np.ndarray) -> Distance:
-    decoders, count = (reference, candidate), ids.size
+def distance(reference: Decoder, candidate: Decoder | np.ndarray, ids: np.ndarray) -> Distance:
+    """The candidate may be its logits, with a row for each token."""
+    count = ids.size
     peaks, best = np.full((2, count), -np.inf), np.zeros((2, count), int)
     totals, gaps, signal, noise = np.zeros((2, count)), np.zeros(count), 0.0, 0.0
-    steps = 2 * len(ids) * reference.settings.blocks
+    steps = (1 + isinstance(candidate, Decoder)) * len(ids) * reference.settings.blocks
+    width = max(1, _LOGITS_AT_ONCE // count)
     # What is not finite shows in the result.
     with np.errstate(all="ignore"), progress("running the file and its source", steps) as advance:
-        states = [np.concatenate([own.last_states(part, advance) for part in _in_batches(ids)]) for own in decoders]
-        slices = (own.rows_of(own.head, max(1, _LOGITS_AT_ONCE // count)) for own in decoders)
-        for (start, first), (_, second) in zip(*slices, strict=True):
-            pairs = zip(states, (first, second), strict=True)
-            logits = np.stack([held.reshape(count, -1) @ rows.T for held, rows in pairs]).astype(np.float64)
+        slices = zip(*(_logits(own, ids, width, advance) for own in (reference, candidate)), strict=True)
+        for start, pair in zip(range(0, reference.settings.vocabulary, width), slices, strict=True):
+            logits = np.stack(pair).astype(np.float64)
             higher = np.maximum(peaks, logits.max(-1))
             best = np.where(higher > peaks, start + logits.argmax(-1), best)
             shrink, shares, gap = np.exp(peaks - higher), np.exp(logits - higher[..., None]), logits[0] - logits[1]
@@ -45,5 +46,11 @@ def distance(reference: Decoder, candidate: Decoder, ids: np.ndarray) -> Distanc
     return Distance(max(kl, 0.0) if math.isfinite(kl) else math.inf, error, float((best[0] == best[1]).mean()), snr_db)
 
 
-def _in_batches(ids: np.ndarray) -> list[np.ndarray]:
-    return np.array_split(ids, min(len(ids), -(-ids.size // 512)))
+def _logits(
+    model: Decoder | np.ndarray, ids: np.ndarray, width: int, advance: Callable[[float], None]
+) -> Iterator[np.ndarray]:
+    if not isinstance(model, Decoder):
+        return (model[:, start : start + width] for start in range(0, model.shape[1], width))
+    batches = np.array_split(ids, min(len(ids), -(-ids.size // 512)))
+    states = np.concatenate([model.last_states(part, advance) for part in batches]).reshape(ids.size, -1)
+    return (states @ rows.T for _, rows in model.rows_of(model.head, width))

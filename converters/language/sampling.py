@@ -20,8 +20,9 @@ _ROWS_AT_ONCE = 4096
 class TorchDecoder(Decoder):
     """Keeps each tensor that it has read in `held`, where a caller may replace or drop it."""
 
-    def __init__(self, settings: Settings, tensors: Mapping[str, Tensor]) -> None:
+    def __init__(self, settings: Settings, tensors: Mapping[str, Tensor], device: torch.device | str = "cpu") -> None:
         super().__init__(settings, tensors)
+        self.device = device
         self.held: dict[str, torch.Tensor] = {}
         self.cache: dict[str, torch.Tensor] | None = None
         self.cache_length = 0
@@ -29,12 +30,12 @@ class TorchDecoder(Decoder):
 
     def stored(self, name: str) -> torch.Tensor:
         if name not in self.held:
-            tensor = to_torch(self.tensors[name])
+            tensor = to_torch(self.tensors[name]).to(self.device)
             self.held[name] = tensor.float() if self._widens else tensor
         return self.held[name]
 
     def array(self, values: np.ndarray) -> Array:
-        return torch.from_numpy(values)
+        return torch.from_numpy(values).to(self.device)
 
     def vector(self, name: str) -> Array:
         return self.stored(name).float()
@@ -53,7 +54,7 @@ class TorchDecoder(Decoder):
         if self.cache is None:
             return functional.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
         if block not in self.cache:
-            self.cache[block] = torch.empty(2, *key.shape[:2], self.cache_length, key.shape[-1])
+            self.cache[block] = key.new_empty(2, *key.shape[:2], self.cache_length, key.shape[-1])
         keys, values = self.cache[block][..., : start + 1, :]
         keys[:, :, start:], values[:, :, start:] = key, value
         shared = query.reshape(*key.shape[:2], -1, key.shape[-1])  # The heads that share keys stand for positions.
@@ -73,7 +74,7 @@ def sampled(
     settings = model.settings
     per_text = 8 * settings.blocks * settings.key_heads * settings.head_size * length
     texts = []
-    for ids in starts.tensor_split(min(len(starts), -(-len(starts) * per_text // _CACHE_BYTES))):
+    for ids in starts.to(model.device).tensor_split(min(len(starts), -(-len(starts) * per_text // _CACHE_BYTES))):
         model.cache, model.cache_length = {}, length
         for at in range(length - 1):
             stream = model.embedded(ids[:, at : at + 1], at)
@@ -84,9 +85,11 @@ def sampled(
                 sums = logits.softmax(-1).cumsum(-1)
                 if not sums[:, -1].isfinite().all():
                     raise CheckFailed("the source's own logits are not finite, so it can't be calibrated")
-                drawn = torch.searchsorted(sums, torch.rand(len(ids), 1, generator=generator) * sums[:, -1:])
+                drawn = torch.searchsorted(
+                    sums, torch.rand(len(ids), 1, generator=generator).to(sums.device) * sums[:, -1:]
+                )
                 ids = torch.cat([ids, drawn.clamp(max=settings.vocabulary - 1)], 1)
             advance(len(ids))
-        texts.append(ids)
+        texts.append(ids.cpu())
     model.cache = None
     return torch.cat(texts)

@@ -1,14 +1,15 @@
-"""The text that a GGUF file is measured and calibrated on, as rows of token ids."""
+"""The text that a language model's file is measured and calibrated on, as rows of token ids."""
 
-from collections.abc import Mapping
-from importlib import resources
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from zoo.checkpoints.checkpoint import listing
-from zoo.errors import BadInput, Unavailable, blaming, warn
+from zoo.errors import BadInput, blaming, warn
+from zoo.models.gguf.settings import Settings
+from zoo.models.hard_texts import shipped_text
 
 LENGTH = 256
 _TEST_ROWS = 4
@@ -22,23 +23,20 @@ class Texts(NamedTuple):
     start: list[int]  # what the tokenizer puts before a text
 
 
-def texts_of(data: str | None, tokenizer: Path, metadata: Mapping[str, Any], context: int, calibrates: bool) -> Texts:
-    """With calibration, the test takes every so many rows and leaves the others."""
-    try:
-        import tokenizers
-    except ImportError:
-        raise Unavailable("checking a GGUF file needs tokenizers: install zoo with the extra `text`") from None
-    text = (
-        _read(Path(data).expanduser())
-        if data
-        else resources.files("zoo.tasks").joinpath("samples/text.txt").read_text("utf-8")
-    )
-    with blaming(f"can't run {tokenizer}"):
-        encoder = tokenizers.Tokenizer.from_str(tokenizer.read_text("utf-8-sig"))
-        encoder.no_truncation()
-        encoder.no_padding()
-        ids = np.array(encoder.encode(text, add_special_tokens=False).ids)
-    start = [metadata["tokenizer.ggml.bos_token_id"]] if metadata["tokenizer.ggml.add_bos_token"] else []
+def texts_of(data: str | None, tokenizer: Any, settings: Settings, calibrates: bool) -> Texts:
+    """`tokenizer` is of the package tokenizers. With calibration, the test takes every so many rows of `data`."""
+    context = settings.window or settings.context
+    if tokenizer is None:
+        if data:
+            raise BadInput("the model has no tokenizer.json, so it can't read --data")
+        rows = np.random.default_rng(0).integers(settings.vocabulary, size=(_TEST_ROWS, min(LENGTH, context)))
+        return Texts(rows, f"{rows.size} random tokens", rows[:0], [])
+    with blaming("the model's tokenizer fails"):
+        text = _read(Path(data).expanduser()) if data else shipped_text()
+        ids, probe = np.array(tokenizer.encode(text, add_special_tokens=False).ids), tokenizer.encode("a")
+    start = [
+        number for number, _ in takewhile(lambda pair: pair[1] is None, zip(probe.ids, probe.sequence_ids, strict=True))
+    ]
     length = min(min(LENGTH, context) - len(start), len(ids))
     if length < 2:
         raise BadInput(f"{data or 'the model'} has too few tokens to measure anything on")

@@ -5,7 +5,7 @@ from typing import Protocol
 
 import torch
 
-_VALUES_AT_ONCE = 1 << 16  # few enough to stay in the processor's cache
+_VALUES_AT_ONCE = {"cpu": 1 << 16, "cuda": 1 << 22}  # On a CPU, few enough to stay in its cache.
 _SHIFTS = (0.0, 0.4, -0.4, 0.8, -0.8)  # in steps
 _SHIFTS_OF_COARSE_GRIDS = tuple(0.2 * count for count in range(-7, 8))
 
@@ -43,12 +43,13 @@ class Symmetric:
     run: int
     runs: int = 1
     levels: int = 0
+    step_type: torch.dtype = torch.float16
 
     def fit(self, weights: torch.Tensor, importance: torch.Tensor) -> Scales:
         shares = importance.view(-1, self.run)
         steps = torch.cat([self._searched(part, shares) for part in _in_parts(weights, self.run)])
         if not self.levels:
-            return Scales(_in_half(steps), torch.zeros_like(steps))
+            return Scales(steps.to(self.step_type).float(), torch.zeros_like(steps))
         grouped = steps.view(len(steps), -1, self.runs)
         unit = _in_half(_extreme(grouped) / -self.levels)
         multiples = _codes(grouped, unit, -self.levels, self.levels - 1)
@@ -87,7 +88,7 @@ class Affine:
         wanted = self._searched(runs, shares)
         units = _in_half(wanted.amax(-2, keepdim=True) / (self.levels - 1))
         nearest = _codes(wanted, units, 0, self.levels - 1)
-        moves = torch.cartesian_prod(*[torch.tensor([0.0, -1.0, 1.0])] * 2)
+        moves = torch.cartesian_prod(*[torch.tensor([0.0, -1.0, 1.0])] * 2).to(runs.device)
         tried = torch.stack([(nearest + move.view(2, 1, 1, 1, 1)).clamp(0, self.levels - 1) for move in moves])
         best = _least(tried, torch.stack([self._error(runs, shares, *(pair * units)) for pair in tried]))
         return *units[..., 0], *best[..., 0]
@@ -124,7 +125,8 @@ def _least(pairs: torch.Tensor, errors: torch.Tensor) -> torch.Tensor:
 
 
 def _in_parts(weights: torch.Tensor, run: int) -> tuple[torch.Tensor, ...]:
-    return weights.contiguous().view(len(weights), -1, run).split(max(1, _VALUES_AT_ONCE // weights.shape[1]))
+    rows = max(1, _VALUES_AT_ONCE[weights.device.type] // weights.shape[1])
+    return weights.contiguous().view(len(weights), -1, run).split(rows)
 
 
 def _extreme(values: torch.Tensor) -> torch.Tensor:

@@ -7,6 +7,8 @@ import torch
 from zoo.converters.quantize import rounding
 from zoo.converters.quantize.grids import Grid, Scales
 
+_MOST_STEPS, _MOST_ROW_STEPS = 2.5, 0.7  # that a refit moves a weight, and a row in the root mean square
+
 
 class Moments:
     """Sums over samples: of a layer's inputs with themselves, and of something else with them."""
@@ -41,9 +43,21 @@ def refitted(weights: torch.Tensor, covariance: torch.Tensor, wanted: torch.Tens
     return weights + torch.cholesky_solve((wanted - weights @ covariance).T, factor).T
 
 
+def kept_near(fitted: torch.Tensor, weights: torch.Tensor, grid: Grid) -> torch.Tensor:
+    """A refit stays within the grid's own steps of the source, so that a check can still tell it from a fault."""
+    largest = weights.abs().view(len(weights), -1, grid.run).amax(-1)
+    steps = (
+        largest.maximum(largest.mean(1, keepdim=True)).repeat_interleave(grid.run, 1)
+        * 2
+        / (grid.largest - grid.smallest)
+    )
+    moved = ((fitted - weights) / steps).nan_to_num_(0, 0, 0).clamp_(-_MOST_STEPS, _MOST_STEPS)
+    return weights + moved * steps * (_MOST_ROW_STEPS / moved.square().mean(1, keepdim=True).sqrt()).clamp(max=1)
+
+
 def nearest(weights: torch.Tensor, grid: Grid) -> Rounded:
     """For a table whose rows are looked up."""
-    scales = grid.fit(weights, torch.ones(weights.shape[1]))
+    scales = grid.fit(weights, torch.ones_like(weights[0]))
     steps, offsets = scales.of_each_weight(grid.run)
     return Rounded(((weights - offsets) / steps).nan_to_num(0, 0, 0).round().clamp(grid.smallest, grid.largest), scales)
 

@@ -47,4 +47,6 @@ def _spread(covariance: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     order = covariance.diagonal(dim1=1, dim2=2).sum(0).argsort(descending=True, stable=True)
     backwards = order.flip(0)  # One factorization of the reversed matrix gives it.
     factor = torch.linalg.cholesky(covariance[:, backwards][:, :, backwards]).flip(1, 2)
-    return order, torch.linalg.solve_triangular(factor, torch.eye(len(order)).expand_as(factor), upper=True)
+    return order, torch.linalg.solve_triangular(
+        factor, torch.eye(len(order), device=order.device).expand_as(factor), upper=True
+    )

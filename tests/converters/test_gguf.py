@@ -152,7 +152,6 @@ def test_a_width_that_suits_no_block_and_a_spared_layer_are_floats(cli):
     types = types_in("a.gguf")
     assert [types[f"blk.1.{layer}.weight"] for layer in ("ffn_up", "ffn_down", "attn_v")] == ["Q8_0", "F16", "F32"]
     assert "In F16: blk.0.ffn_down.weight" in outcome.json["notes"][-1]
-    assert outcome.json["unchecked"][0]["what"] == "llama.cpp"
 
 
 def test_streamed_types_need_no_torch():

@@ -43,8 +43,11 @@ def measure(weight: Weight, form: Form, exact: torch.Tensor, fitted: bool = Fals
     if computed and weight.is_lossy and not weight.encoding.quantized:
         steps = 4 * steps.clamp(min=float(steps.mean()))  # It may have been computed in its own narrow type.
     error = rounding.excess(values, exact, steps)
-    if error > limit and weight.encoding.quantized and rounding.is_compensated(values, exact, steps):
-        error = 0.0
+    if error > limit and weight.encoding.quantized:
+        is_fair = rounding.is_compensated(values, exact, steps) or rounding.is_fitted(
+            values, exact, steps, weight.encoding
+        )
+        error = 0.0 if is_fair else error
     return Match(weight, form, error, limit)
 
 

@@ -8,12 +8,29 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from zoo.errors import BadInput, blaming
+from zoo.errors import BadInput, Unavailable, blaming, install_hint
 from zoo.models.companions import companion_files
 from zoo.models.records import ModelRecord
 
 _RENDERING_SECONDS = 20
 _SPECIAL = ("bos_token", "eos_token", "unk_token")
+
+
+def read_tokenizer(path: Path | None) -> Any:
+    if path is None:
+        return None
+    try:
+        import tokenizers
+    except ImportError:
+        raise Unavailable(f"a language model needs tokenizers: {install_hint('text')}") from None
+    with blaming(f"can't read {path}"):
+        return unlimited(tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig")))
+
+
+def unlimited(tokenizer: Any) -> Any:
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return tokenizer
 
 
 @dataclass(frozen=True)
@@ -34,15 +51,7 @@ class Texts:
     @cached_property
     def as_written(self) -> Any:
         """tokenizer.json as other runtimes read it. None where there is none."""
-        import tokenizers
-
-        if (path := self.files.get("tokenizer.json")) is None:
-            return None
-        with blaming(f"can't read {path}"):
-            found = tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig"))
-        found.no_padding()
-        found.no_truncation()
-        return found
+        return read_tokenizer(self.files.get("tokenizer.json"))
 
     def settings(self, name: str) -> dict[str, Any] | None:
         if (path := self.files.get(name)) is None:

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from typing import Annotated, Any
 
 from zoo.errors import BadInput
-from zoo.flags import Flag, given, one_of
+from zoo.flags import Flag, given, listed, one_of
 from zoo.options.shared import BatchOptions, Building, Checked, Exporting, Floors
 from zoo.plain import parse_size
 
 DTYPE_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 GGUF_MODES = ("q8_0", "q4_0", "q4_k")
-QUANTIZE_MODES = ("int8-weights", "int8-dynamic", "int8-static", *GGUF_MODES)
+INT4 = "int4-weights"
+QUANTIZE_MODES = ("int8-weights", "int8-dynamic", "int8-static", INT4, *GGUF_MODES)
+_ON_A_DEVICE = (INT4, "q4_0", "q4_k")
 _IN_PROVENANCE = (
     *("dtype", "quantize", "keep_float", "key", "strip_prefix", "drop_tied", "shard_size", "opset"),
     *("reduce_range", "random_weights", "model_args", "seed", "input_shape", "task", "dynamic", "kv_cache"),
@@ -23,7 +25,8 @@ class _Writing(Checked):
     to: Annotated[str | None, Flag("safetensors, torch, npz, onnx, gguf or folder.", "FORMAT")] = None
     dtype: Annotated[str | None, Flag("The type of the floats.", "fp32|fp16|bf16")] = None
     quantize: Annotated[
-        str | None, Flag(f"int8-weights, int8-dynamic or int8-static. For GGUF: {', '.join(GGUF_MODES)}.", "MODE")
+        str | None,
+        Flag(f"int8-weights, int8-dynamic, int8-static or {INT4}. For GGUF: {', '.join(GGUF_MODES)}.", "MODE"),
     ] = None
     keep_float: Annotated[
         Sequence[str], Flag("Layers that --quantize and --dtype spare. Repeatable.", "PATTERN", list[str])
@@ -34,7 +37,9 @@ class _Writing(Checked):
     strip_prefix: Annotated[str | None, Flag("Remove this from the start of names.", "TEXT")] = None
     drop_tied: Annotated[bool, Flag("Store tied tensors once.")] = False
     shard_size: Annotated[int | str | None, Flag("Write shards and an index.", "2GB", str)] = None
-    device: Annotated[str, Flag("Where an ONNX file is checked.", "cpu|gpu|cuda:N")] = "cpu"
+    device: Annotated[str, Flag("Where four bits are calibrated, and an ONNX file is checked.", "cpu|gpu|cuda:N")] = (
+        "cpu"
+    )
     force: Annotated[bool, Flag("Replace an existing file, or the model in a folder.")] = False
 
 
@@ -50,8 +55,7 @@ class ConvertOptions(BatchOptions, Building, Floors, Exporting, _Writing):
         if self.quantize is not None:
             typed = self.quantize.strip().lower().replace("-", "_")
             self.quantize = typed if typed in GGUF_MODES else one_of("--quantize", self.quantize, QUANTIZE_MODES)
-        listed = [self.keep_float] if isinstance(self.keep_float, str) else self.keep_float
-        self.keep_float = tuple(part.strip() for text in listed for part in text.split(",") if part.strip())
+        self.keep_float = listed(self.keep_float)
         if self.shard_size is not None:
             self.shard_size = parse_size("--shard-size", str(self.shard_size))
 
@@ -69,10 +73,12 @@ class ConvertOptions(BatchOptions, Building, Floors, Exporting, _Writing):
         if self.quantize in GGUF_MODES:
             raise BadInput(f"{self.quantize} is a type of llama.cpp: write a .gguf file.")
         onnx = self.writes_graphs(to)
+        if self.quantize == INT4 and not onnx:
+            return self._refuse_unused_by_int4(to)
         if to == "folder" and not onnx and self.quantize:
             raise BadInput(
                 f"from_pretrained would read the codes of {self.quantize} as weights, with no error. "
-                "Write an .onnx file, or a file for zoo's loader, or use --dtype fp16 or bf16 for a smaller folder."
+                "Write an .onnx file, or a file for zoo's loader, or use --dtype or int4-weights for a smaller folder."
             )
         runs = has_model and bool(onnx or self.quantize)
         lossy = bool(self.quantize) or (onnx and self.dtype == "float16")
@@ -90,7 +96,7 @@ class ConvertOptions(BatchOptions, Building, Floors, Exporting, _Writing):
             if not met and (found := given(self, *names)):
                 raise BadInput(f"{found[0]} needs {what}.")
         if self.device.lower() != "cpu" and not (onnx and has_model):
-            raise BadInput("--device chooses where an ONNX export is checked. Weights are converted on the CPU.")
+            raise BadInput("--device is for an ONNX export, or for four bits. These weights are converted on the CPU.")
         if self.quantize and self.dtype and (onnx or self.quantize != "int8-weights") and self.dtype != "float32":
             raise BadInput(f"--quantize {self.quantize} computes in float32 here: leave --dtype out.")
         if onnx and self.dtype == "bfloat16":
@@ -107,20 +113,21 @@ class ConvertOptions(BatchOptions, Building, Floors, Exporting, _Writing):
             raise BadInput("--quantize and --dtype both choose a GGUF file's types: give one of them.")
         if self.keep_float and not (self.quantize or self.dtype):
             raise BadInput("--keep-float needs --quantize or --dtype.")
-        of_graphs = (
-            "opset",
-            "dynamic",
-            "kv_cache",
-            "reduce_range",
-            "input_shape",
-            "batch_size",
-            "inputs",
-            "min_cosine",
-        )
-        found = given(self, *of_graphs, "drop_tied", "shard_size")
-        found += ["--device"] * (self.device.lower() != "cpu") + ["--task"] * (self.task not in (None, "generate"))
+        self._refuse_with_the_own_decoder("a GGUF file", "shard_size")
+
+    def _refuse_unused_by_int4(self, to: str) -> None:
+        if to != "folder":
+            raise BadInput(f"{INT4} needs a config or a graph to be read by: write a folder, or an .onnx file.")
+        self._refuse_with_the_own_decoder(f"a folder of {INT4}")
+
+    def _refuse_with_the_own_decoder(self, result: str, *more: str) -> None:
+        of_graphs = ("opset", "dynamic", "kv_cache", "reduce_range", "input_shape", "batch_size", "inputs")
+        found = given(self, *of_graphs, "min_cosine", "drop_tied", *more)
+        found += ["--task"] * (self.task not in (None, "generate"))
         if found:
-            raise BadInput(f"{found[0]} does not apply to a GGUF file.")
+            raise BadInput(f"{found[0]} does not apply to {result}.")
+        if self.device.lower() != "cpu" and self.quantize not in _ON_A_DEVICE:
+            raise BadInput(f"--device does not apply to {result} that is not calibrated, as q4_0 and q4_k are.")
 
 
 def _plain(value: Any) -> Any:

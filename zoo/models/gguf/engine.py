@@ -1,6 +1,7 @@
 """llama.cpp, in a process of its own: it aborts on much that it does not expect."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -14,9 +15,11 @@ from typing import IO, Any
 
 import numpy as np
 
+from zoo.checkpoints.checkpoint import Checkpoint
 from zoo.errors import CheckFailed, Unavailable, install_hint
 
 _LOG_LINES, _LONGEST_LINE = 12, 300
+_TELLING = re.compile("error|assert|invalid", re.I)
 _MOST_THREADS = 16
 
 
@@ -26,6 +29,14 @@ class Crashed(CheckFailed):
 
 def why_no_llama_cpp() -> str | None:
     return None if find_spec("llama_cpp") else f"llama-cpp-python is not installed: {install_hint('llama')}"
+
+
+def arithmetic_of(checkpoint: Checkpoint) -> str:
+    """llama.cpp rounds a layer's inputs to suit its matrix."""
+    if any(tensor.coding for tensor in checkpoint.values()):
+        return "int8"
+    types = {tensor.dtype for tensor in checkpoint.values()}
+    return "bf16" if "bfloat16" in types else "fp16" if "float16" in types else "fp32"
 
 
 class Engine:
@@ -92,9 +103,8 @@ class Engine:
             lines = [line[:_LONGEST_LINE] for line in self._log.read().decode(errors="replace").splitlines() if line]
             self.close()
         how = f"crashed ({signal.strsignal(-status)})" if status < 0 else "gave up"
-        raise Crashed(
-            "\n".join([f"llama.cpp {how}. " + ("Its log ends:" if lines else "Its log is empty"), *lines[-_LOG_LINES:]])
-        )
+        cause = next(filter(_TELLING.search, lines[-_LOG_LINES:]), "".join(lines[-1:]) or "its log is empty")
+        raise Crashed("\n".join([f"llama.cpp {how}: {cause}", *(lines[-_LOG_LINES:] if lines[1:] else ())]))
 
 
 def _stop(process: subprocess.Popen[bytes], socket: Connection, log: IO[bytes]) -> None:

@@ -1,8 +1,8 @@
 """A program that holds one file in llama.cpp, and answers calls on a socket. `engine.py` starts it."""
 
 import ctypes
-import logging
 import math
+import os
 import re
 import sys
 from multiprocessing.connection import Connection
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 _FLOAT32 = 0  # ggml's number for the type
+_WARNING_AND_ERROR = (3, 4)
 _WATCHED = re.compile(r"(attn_norm|ffn_inp|ffn_norm|l_out)-\d+|result_norm")
 _LEAST_CONTEXT, _ROOM_TO_GROW = 512, 64
 
@@ -108,6 +109,11 @@ def _without_the_table(given: np.ndarray, found: np.ndarray) -> np.ndarray:
         return np.where(is_explained, gelu(given), found)
 
 
+def _log(level: int, text: bytes, unused: Any) -> None:
+    if level in _WARNING_AND_ERROR:
+        os.write(2, text)
+
+
 def main() -> None:
     with Connection(int(sys.argv[1])) as caller:
         try:
@@ -115,7 +121,8 @@ def main() -> None:
             from llama_cpp._ggml import libggml
         except (ImportError, OSError, RuntimeError) as error:
             return caller.send(str(error))
-        logging.getLogger("llama-cpp-python").setLevel(logging.WARNING)
+        logging = llama_cpp.llama_log_callback(_log)
+        llama_cpp.llama_log_set(logging, None)
         server = Server(llama_cpp, libggml)
         caller.send(None)
         while True:

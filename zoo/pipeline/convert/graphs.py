@@ -1,6 +1,5 @@
 """Which graphs a model becomes, with which axes, and the folder that holds several."""
 
-import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -18,6 +17,7 @@ from zoo.models.batch import Batch
 from zoo.models.companions import companion_files
 from zoo.options import ConvertOptions
 from zoo.pipeline.convert.origin import Origin
+from zoo.pipeline.convert.to_folder import copy_companion
 from zoo.tasks.base import Task
 from zoo.tasks.datasets import make_batch
 from zoo.tasks.media.base import Axes
@@ -88,8 +88,8 @@ def save_folder(
         ]
         approve(written[0])
         for name, source in companion_files(model.record).items():
-            (folder / name).parent.mkdir(exist_ok=True)
-            written.append(shutil.copyfile(source, folder / name))
+            copy_companion(source, folder / name)
+            written.append(folder / name)
         if not (folder / "config.json").exists():
             config: Any = model.module.config
             written.append(folder / "config.json")

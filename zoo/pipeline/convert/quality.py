@@ -51,7 +51,7 @@ def measure_quality(
     deciding = [figure for figure in figures if figure.limit is not None]
     message = f"the result has a signal-to-noise ratio of {found.snr_db:.1f} dB (floor {floors[0]:g})"
     message += "".join(f", {figure}" for figure in deciding) + f" on {test.description}, so it was discarded."
-    if asked.quantize and (worst := sorted(_sensitivities(task, setup, asked), key=lambda pair: pair[1])[:_NAMED]):
+    if kind == "int8" and (worst := sorted(_sensitivities(task, setup, asked), key=lambda pair: pair[1])[:_NAMED]):
         message += "\nThe most sensitive layers, each quantized alone:"
         message += "".join(f"\n  {name}  {snr:.1f} dB" for name, snr in worst)
     options = ["min_snr"] * (found.snr_db < floors[0])

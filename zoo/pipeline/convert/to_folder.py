@@ -4,6 +4,7 @@ import codecs
 import json
 import tempfile
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 from zoo.checkpoints import configs, model_config, model_files, writing
@@ -13,6 +14,7 @@ from zoo.checkpoints.configs import Config
 from zoo.checkpoints.digest import Provenance
 from zoo.checkpoints.reading import open_file
 from zoo.checkpoints.tensor import Tensor
+from zoo.converters import cast, patterns
 from zoo.errors import BadInput, CheckFailed, warn
 from zoo.options import ConvertOptions
 from zoo.pipeline.convert.origin import Origin
@@ -26,8 +28,13 @@ def convert_to_folder(origin: Origin, dest: Path, asked: ConvertOptions, result:
         scratch = opened.enter_context(tempfile.TemporaryDirectory(dir=staged.parent))
         parts = parts_of(origin, weights, asked, Path(scratch), opened)
         check_destination(dest, asked.force, parts.companions.files.values())
-        is_coded = configs.QUANTIZATION in weights.metadata and not asked.dtype
+        is_coded = configs.QUANTIZATION in weights.metadata and not (asked.dtype or asked.quantize)
         config = parts.config if is_coded else _describing(parts, asked, result)
+        if asked.quantize:
+            from zoo.pipeline.convert.to_int4_folder import in_compressed_tensors
+
+            parts = in_compressed_tensors(replace(parts, config=config), asked, result)
+            config = parts.config
         shard_size = int(asked.shard_size) if asked.shard_size else None
         first, *_ = writing.save(
             parts.weights, staged / model_files.WEIGHTS, "safetensors", origin.provenance, shard_size=shard_size
@@ -38,7 +45,7 @@ def convert_to_folder(origin: Origin, dest: Path, asked: ConvertOptions, result:
             if model_files.is_stock_weights(path.name):
                 _convert_module(path, (staged / name).with_name(model_files.WEIGHTS), asked)
             elif name != model_files.CONFIG and (is_coded or name not in configs.QUANTIZER_FILES):
-                _copy(path, staged / name)
+                copy_companion(path, staged / name)
         if (index := staged / model_files.MODULES).exists():
             for name in model_files.module_folders(index):
                 (staged / name).mkdir(parents=True, exist_ok=True)
@@ -55,9 +62,9 @@ def _typed(weights: Checkpoint, asked: ConvertOptions) -> Checkpoint:
         other = next(name for name, entry in weights.entries.items() if not isinstance(entry, Tensor))
         raise BadInput(f"{other} is no plain tensor, so from_pretrained could not read it. Write a .pt file.")
     if asked.dtype:
-        from zoo.converters import cast, patterns
-
-        return cast.cast(weights, asked.dtype, patterns.spared(asked.keep_float, weights))
+        return cast.cast(weights, asked.dtype, () if asked.quantize else patterns.spared(asked.keep_float, weights))
+    if asked.quantize:
+        return cast.dequantize(weights)
     if coded := [name for name, tensor in weights.items() if tensor.quantization or tensor.coding]:
         raise BadInput(
             f"{listing(coded, 2)} are quantized, and from_pretrained would read their codes as weights. "
@@ -85,15 +92,13 @@ def _convert_module(source: Path, dest: Path, asked: ConvertOptions) -> None:
     """The layers that sentence-transformers puts after the encoder."""
     with open_file(source) as weights:
         if asked.dtype:
-            from zoo.converters import cast
-
             weights = cast.cast(weights, asked.dtype)
         dest.parent.mkdir(exist_ok=True)
         label = f"{dest.parent.name}/{source.name}"
         writing.save(weights, dest, "safetensors", Provenance(label, weights.paths, asked.for_provenance))
 
 
-def _copy(source: Path, dest: Path) -> None:
+def copy_companion(source: Path, dest: Path) -> None:
     data = source.read_bytes()
     if dest.suffix == ".json":
         data = data.removeprefix(codecs.BOM_UTF8)  # Loaders fail on it.

@@ -11,30 +11,30 @@ import gguf
 import numpy as np
 
 from zoo.checkpoints import arrays, atomic, model_config, notes
+from zoo.checkpoints.checkpoint import Checkpoint
 from zoo.checkpoints.formats.gguf import PLAIN_TYPES
 from zoo.checkpoints.formats.gguf_writing import write_verified
 from zoo.checkpoints.reading import open_file
 from zoo.checkpoints.tensor import Tensor
 from zoo.converters import cast, patterns
 from zoo.converters.gguf import storage
-from zoo.converters.language.comparing import Distance, distance
+from zoo.converters.language.comparing import distance
 from zoo.converters.language.decoder import Decoder
-from zoo.converters.language.texts import Texts, texts_of
-from zoo.errors import BadInput, CheckFailed, warn
+from zoo.converters.language.texts import texts_of
+from zoo.errors import BadInput, warn
 from zoo.models.gguf import rotary
-from zoo.models.gguf.architectures import HEAD
+from zoo.models.gguf.architectures import HEAD, Architecture
 from zoo.models.gguf.settings import Settings, of_config, of_metadata
 from zoo.models.gguf.tensors import Renamed, in_file_order, renamed
 from zoo.models.gguf.vocabulary import TOKENIZER, vocabulary_metadata
+from zoo.models.texts import read_tokenizer
 from zoo.options import ConvertOptions
+from zoo.pipeline.convert import language
+from zoo.pipeline.convert.in_llama_cpp import check_in_llama_cpp
 from zoo.pipeline.convert.origin import Origin
 from zoo.pipeline.convert.parts import Parts, parts_of
-from zoo.pipeline.convert.result import Conversion, Quality
+from zoo.pipeline.convert.result import Conversion
 from zoo.progress import progress
-from zoo.tasks.figures import KL, TOP1, Figure
-from zoo.validate.policy import limits
-
-_EXACT_KL = 1e-6
 
 
 def convert_to_gguf(origin: Origin, dest: Path, asked: ConvertOptions, result: Conversion) -> None:
@@ -53,14 +53,16 @@ def convert_to_gguf(origin: Origin, dest: Path, asked: ConvertOptions, result: C
         kept = [name for name, own in source.sources.items() if own in spared]
         types = storage.types_of(source.tensors, recipe if chosen else None, kept, result.notes)
         if asked.quantize and all(kind in PLAIN_TYPES for kind in types.values()):
-            raise BadInput("there is nothing to quantize: no matrix is left whose width is a multiple of 32")
-        texts = texts_of(asked.data, files[TOKENIZER], vocabulary, settings.context, recipe.calibrates)
-        rounded: dict[str, Tensor] = {}
+            raise BadInput(language.NOTHING_LEFT)
+        tokenizer = read_tokenizer(files[TOKENIZER])
+        texts = texts_of(asked.data, tokenizer, settings, recipe.calibrates)
+        rounded: dict[str, np.ndarray] = {}
         calibrated_on = None
         if recipe.calibrates:
-            from zoo.converters.language.calibrating import quantized
+            from zoo.converters.gguf.blocks import BLOCK_TYPES
 
-            rounded, calibrated_on = quantized(settings, source.tensors, types, texts, asked.seed)
+            blocks = {name: BLOCK_TYPES[kind] for name, kind in types.items() if kind in BLOCK_TYPES}
+            rounded, calibrated_on = language.calibrated(settings, source.tensors, blocks, texts, asked)
         tensors = _stored(source, types, settings, rounded)
         metadata = _general(origin, settings, recipe) | settings.metadata() | vocabulary
         with progress(
@@ -71,15 +73,18 @@ def convert_to_gguf(origin: Origin, dest: Path, asked: ConvertOptions, result: C
         result.checks.append(
             f"read back: settings, tokenizer and tensors ({', '.join(f'{count} {kind}' for kind, count in counts)})"
         )
-        measured = _run(staged, found, Decoder(settings, source.tensors), texts)
-        result.quality = _judge(measured, recipe.rounding if chosen else None, texts, asked, result)
-        result.quality.calibrated_on = calibrated_on
+        with open_file(staged) as written:
+            decoder = _decoder_of(written, found, settings.architecture)
+            measured = distance(Decoder(settings, source.tensors), decoder, texts.test)
+            result.quality = language.judged(measured, recipe.rounding if chosen else None, texts, asked)
+            result.quality.calibrated_on = calibrated_on
+            result.checks.append(language.RAN)
+            check_in_llama_cpp(staged, written, decoder, texts, tokenizer, result)
         origin.weights.check_unchanged()
         with atomic.locked(dest.parent):
             atomic.check_destination(dest, asked.force)
             atomic.publish(staged, dest)
     result.files, result.tensors = [dest], len(tensors)
-    result.unchecked.append({"what": "llama.cpp", "why": "zoo ran the file's decoded weights in its own code"})
 
 
 def _within_its_window(settings: Settings, result: Conversion) -> Settings:
@@ -117,41 +122,23 @@ def _general(origin: Origin, settings: Settings, recipe: storage.Recipe) -> dict
 
 
 def _stored(
-    source: Renamed, types: Mapping[str, str], settings: Settings, rounded: Mapping[str, Tensor]
+    source: Renamed, types: Mapping[str, str], settings: Settings, rounded: Mapping[str, np.ndarray]
 ) -> dict[str, Tensor]:
     """`rounded` holds the blocks of those that a calibrating quantizer has made."""
     tensors = {}
     if settings.rotary and settings.rotary.slowdowns:
         tensors[rotary.FACTORS] = arrays.from_array(np.array(settings.rotary.slowdowns, np.float32))
     for name, tensor in source.tensors.items():
-        stored = rounded.get(name) or storage.encoded(source.sources[name], tensor, types[name])
+        stored = (
+            arrays.from_array(rounded[name])
+            if name in rounded
+            else storage.encoded(source.sources[name], tensor, types[name])
+        )
         tensors[name] = storage.as_weight(in_file_order(name, stored, settings), types[name], tensor.shape)
     return tensors
 
 
-def _run(path: Path, metadata: Mapping[str, Any], reference: Decoder, texts: Texts) -> Distance:
-    """The file runs on its own settings and in llama.cpp's order of rows, the source on its config."""
-    architecture = reference.settings.architecture
-    with open_file(path) as written:
-        slowdowns = tuple(written[rotary.FACTORS].numpy().tolist()) if rotary.FACTORS in written else ()
-        candidate = Decoder(of_metadata(architecture, metadata, slowdowns), written, architecture.rotates_pairs)
-        return distance(reference, candidate, texts.test)
-
-
-def _judge(found: Distance, rounding: str | None, texts: Texts, asked: ConvertOptions, result: Conversion) -> Quality:
-    """With no rounding, the file holds the source's very values."""
-    if found.kl == np.inf:
-        raise CheckFailed(f"the logits on {texts.description} are not finite, so the file was discarded")
-    ceiling, floor = (limits.of_figure(name, rounding or "float16", asked) for name in (KL, TOP1))
-    ceiling = _EXACT_KL if rounding is None and asked.max_kl is None else ceiling
-    figures = [Figure(KL, found.kl, "nats", found.kl_error, ceiling), Figure(TOP1, found.top1, "share", None, floor)]
-    floor_db = limits.LEAST_SNR_DB if asked.min_snr is None else asked.min_snr
-    quality = Quality(found.snr_db, floor_db, texts.description, found.top1, floor, figures=figures)
-    if not quality.passed:
-        raise CheckFailed(
-            f"the result has {figures[0]}, {figures[1]} and {found.snr_db:.1f} dB (floor {floor_db:g}) on "
-            f"{texts.description}, so it was discarded.\nSpare layers with --keep-float, or move the limit with "
-            "--max-kl, --min-agreement or --min-snr."
-        )
-    result.checks.append("ran its decoded weights on its own settings, beside the source")
-    return quality
+def _decoder_of(written: Checkpoint, metadata: Mapping[str, Any], row: Architecture) -> Decoder:
+    """On the file's own settings, and in llama.cpp's order of rows."""
+    slowdowns = tuple(written[rotary.FACTORS].numpy().tolist()) if rotary.FACTORS in written else ()
+    return Decoder(of_metadata(row, metadata, slowdowns), written, row.rotates_pairs)

@@ -15,10 +15,12 @@ from zoo.converters.onnx.tables import quantize_tables
 from zoo.errors import BadInput, CheckFailed, blaming
 from zoo.models.batch import Batch
 from zoo.options import ConvertOptions, ValidateOptions
+from zoo.options.convert import INT4
 from zoo.pipeline.convert import graphs
 from zoo.pipeline.convert.origin import Origin
 from zoo.pipeline.convert.quality import measure_quality
 from zoo.pipeline.convert.result import Conversion
+from zoo.pipeline.convert.to_int4_graph import GraphPlan
 from zoo.pipeline.convert.to_int8 import tensor_quality
 from zoo.pipeline.validate import resolving
 from zoo.tasks.base import Task
@@ -43,9 +45,12 @@ def convert_to_onnx(origin: Origin, dest: Path, asked: ConvertOptions, result: C
     devices.resolve(asked.device)
     task, is_folder = task_of(origin.model(), asked.batch_options), result.format == FOLDER
     graphs.check_options(task, asked, is_folder)
-    kind = "int8" if asked.quantize else "float16" if asked.dtype == "float16" else None
+    kind = asked.quantize[:4] if asked.quantize else "float16" if asked.dtype == "float16" else None
+    if asked.quantize == INT4:
+        plan = GraphPlan(task, asked)
     if kind:
         calibration, test = calibration_and_test(task, asked.batch_options, asked.quantize == "int8-static")
+        calibrated_on = calibration.description if calibration else None
     made = graphs.exported(task, asked)
     result.notes += made.notes
 
@@ -55,7 +60,7 @@ def convert_to_onnx(origin: Origin, dest: Path, asked: ConvertOptions, result: C
     def check_quality(path: Path) -> None:
         assert kind is not None
         result.quality = measure_quality(task, _subject(task, path, asked).runtime, {}, test, kind, asked)
-        result.quality.calibrated_on = calibration.description if calibration else None
+        result.quality.calibrated_on = calibrated_on
 
     if kind:
         # The float graphs are checked first: the noise of rounding would hide an exporter's fault.
@@ -69,7 +74,10 @@ def convert_to_onnx(origin: Origin, dest: Path, asked: ConvertOptions, result: C
             spared = (
                 [*patterns, *weighted_only_for(made.graphs[name].graph, made.derived)] if made.derived else patterns
             )
-            made.graphs[name] = _made_smaller(task, made.graphs[name], samples, spared, asked)
+            if asked.quantize == INT4:
+                calibrated_on, test = plan.quantize(made.graphs[name], spared, result), plan.held_out or test
+            else:
+                made.graphs[name] = _made_smaller(task, made.graphs[name], samples, spared, asked)
     result.tensors = sum(len(graph.graph.initializer) for graph in made.graphs.values())
     approve: Callable[[Path], None] = check_quality if kind else check_export
     if is_folder:

@@ -13,7 +13,7 @@ from zoo.flags import given
 from zoo.models.build import Model
 from zoo.models.gguf import rotary
 from zoo.models.gguf.architectures import HEAD, TOKENS, Architecture, architecture_of
-from zoo.models.gguf.engine import Crashed, Engine, why_no_llama_cpp
+from zoo.models.gguf.engine import Crashed, Engine, arithmetic_of, why_no_llama_cpp
 from zoo.models.gguf.opened import GgufFile
 from zoo.models.gguf.settings import of_config, own_keys
 from zoo.options import ABOUT_TRAINING, ValidateOptions
@@ -35,11 +35,8 @@ def of_gguf(
     try:
         row = architecture_of(module.config.to_dict() if hasattr(module, "main_input_name") else {})
     except BadInput:
-        why = (
-            f"zoo does not know how llama.cpp runs a {type(module).__name__}, so the model's own code runs the weights"
-        )
-        subject = in_torch(checkpoint)
-        return replace(subject, found=(*subject.found, Finding.unchecked(_LLAMA_CPP, [""], why)))
+        reason = f"zoo does not know how it runs a {type(module).__name__}, so the model's own code runs the weights"
+        return _unchecked(in_torch(checkpoint), reason)
     first = min(checkpoint.paths, key=lambda path: path.name)
     slowdowns = tuple(checkpoint[rotary.FACTORS].numpy().ravel().tolist()) if rotary.FACTORS in checkpoint else ()
     file = GgufFile(first, whole_metadata(first), slowdowns)
@@ -47,13 +44,13 @@ def of_gguf(
     copies = [_HEAD] * (is_tied and _HEAD in checkpoint and f"{TOKENS}.weight" in checkpoint)
     subject = _with_its_weights(checkpoint, row, copies, in_torch, file)
     if why := _why_in_torch(asked) or why_no_llama_cpp():
-        return replace(subject, found=(*subject.found, Finding.unchecked(_LLAMA_CPP, [""], why)))
-    arithmetic = _arithmetic(checkpoint)
+        return _unchecked(subject, why)
+    arithmetic = arithmetic_of(checkpoint)
     engine = Engine(Path(first), exact=arithmetic == "fp32")
     try:
         engine.start()
     except Unavailable as error:
-        return replace(subject, found=(*subject.found, Finding.unchecked(_LLAMA_CPP, [""], str(error))))
+        return _unchecked(subject, str(error))
     except Crashed as crash:
         return replace(subject, found=(*subject.found, Finding(row=Check.failure("weights", _LLAMA_CPP, str(crash)))))
     file = replace(file, engine=engine)
@@ -83,23 +80,18 @@ def _with_its_weights(
             skipped=[name for name in checkpoint.skipped if not name.startswith("tokenizer.")],
         )
     )
-    held, found = subject.held or (), subject.found
-    meaning = Meaning(subject.start if any(weight.is_lossy for weight in held) else {})
-    for name in copies:
-        held += (decoded(name, checkpoint[name], f"{row.prefix}{row.outer[TOKENS]}.weight"),)
-        found += (Finding(note=f"the model ties its head to its token table, so {name} is compared with that"),)
-    return replace(subject, held=held, found=found, meaning=meaning, gguf=file)
+    meaning = Meaning(subject.start if any(weight.is_lossy for weight in subject.held or ()) else {})
+    table = f"{row.prefix}{row.outer[TOKENS]}.weight"
+    return replace(
+        subject, meaning=meaning, gguf=file, copies=tuple(decoded(name, checkpoint[name], table) for name in copies)
+    )
+
+
+def _unchecked(subject: Subject, why: str) -> Subject:
+    return replace(subject, found=(*subject.found, Finding.unchecked(_LLAMA_CPP, [""], why)))
 
 
 def _why_in_torch(asked: ValidateOptions) -> str | None:
     flags = given(asked, *_ONLY_IN_TORCH) + ["--checks training"] * ("inference" not in asked.checks)
     flags += [f"--device {asked.device}"] * (asked.device not in ("auto", "cpu"))
     return f"{flags[0]} is about torch, so the model's own code runs the file's weights" if flags else None
-
-
-def _arithmetic(checkpoint: Checkpoint) -> str:
-    """llama.cpp rounds a layer's inputs to suit its matrix."""
-    if any(tensor.coding for tensor in checkpoint.values()):
-        return "int8"
-    types = {tensor.dtype for tensor in checkpoint.values()}
-    return "bf16" if "bfloat16" in types else "fp16" if "float16" in types else "fp32"
