@@ -3,7 +3,7 @@ BIN := .venv/bin
 OLDEST := torch==2.11.* torchvision==0.26.*
 QUICK_TESTS := --quiet --numprocesses 2 --dist worksteal -m 'not slow'
 
-.PHONY: setup demo test test-slow test-oldest gpu-kit lint
+.PHONY: setup setup-llama demo test test-slow test-oldest gpu-kit lint
 
 setup: .venv/installed
 
@@ -13,6 +13,11 @@ setup: .venv/installed
 	@# pip compiles on one core. Some packages ship files for other versions of Python, which don't compile.
 	@$(BIN)/python -W ignore -m compileall -qq -j 0 -x '/tests?/' .venv/lib >/dev/null 2>&1 || true
 	touch $@
+
+# llama.cpp builds from source. zoo needs only its core library, which takes a third of the time.
+setup-llama: setup
+	CMAKE_ARGS='-DLLAVA_BUILD=OFF -DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/.ci/llama-core.cmake' \
+		$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[llama]'
 
 demo: setup
 	mkdir -p demo

@@ -3,6 +3,7 @@
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 
+from zoo.progress import progress
 from zoo.validate import culprit, deviations, kernels
 from zoo.validate.checks import table
 from zoo.validate.ledger import Finding, Item
@@ -35,7 +36,8 @@ class Verdict:
 
 
 def judge(trial: Trial) -> Verdict:
-    verdict = _checked(trial)
+    with progress(f"checking {trial.stage}"):
+        verdict = _checked(trial)
     if verdict.failed and verdict.run:
         verdict = _apart_from_the_library(trial, verdict)
     if verdict.failed and verdict.run:
@@ -72,6 +74,7 @@ def _apart_from_the_library(trial: Trial, verdict: Verdict) -> Verdict:
     return replace(verdict, findings=findings, library_losses=losses, without_library=Verdict(without.findings))
 
 
+@progress("looking for the layer where it starts")
 def _culprit(trial: Trial, verdict: Verdict) -> str | None:
     if not verdict.without_library:
         return culprit.of_trial(trial, verdict.rows)

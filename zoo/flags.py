@@ -26,6 +26,7 @@ class Flag:
     typed_as: Any = None  # what the command line takes, where that is not the option's own type
     parse: Callable[[Any], Any] | None = None  # from that type to the option's
     name: str | None = None  # where it is not the option's name with dashes
+    choices: Sequence[str] = ()  # that a shell offers
 
 
 def flag_of(option: Field[Any]) -> Flag | None:

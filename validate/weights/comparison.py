@@ -8,6 +8,7 @@ from functools import cache
 import torch
 from torch import nn
 
+from zoo.progress import progress
 from zoo.validate.runtimes.base import Setup, Tensors
 from zoo.validate.weights.assignment import FEWEST_VALUES, Match, Matcher
 from zoo.validate.weights.excuses import Excuse, excuses, restored
@@ -36,6 +37,7 @@ def weights_of(module: nn.Module, tensors: Tensors) -> list[str]:
     return [name for name, held in tensors.items() if is_weight(name) and name not in made and held.numel()]
 
 
+@progress("comparing the weights")
 def compare(held: Sequence[Weight], module: nn.Module, setup: Setup, matters: Callable[[Tensors], bool]) -> Comparison:
     """`setup` has the reference's weights, and a few samples."""
     surveyed, listed = cache(lambda: survey(module, setup)), weights_of(module, setup.weights)

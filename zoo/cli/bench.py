@@ -3,9 +3,11 @@ from typing import Annotated
 from typer import Option
 
 from zoo.cli import parameters
-from zoo.cli.output import say, say_json, say_table
+from zoo.cli.output import say, say_json, say_table, say_verdict
 from zoo.options import ABOUT_THE_VERDICT, ValidateOptions
 from zoo.plain import human_size
+
+EXAMPLES = ("zoo bench resnet18 --executor eager,channels-last --checks inference",)
 
 
 @parameters.with_flags(ValidateOptions, without=(*ABOUT_THE_VERDICT, "steps"))
@@ -57,9 +59,9 @@ def command(
     if profile:
         say(f"\nwrote {profile}")
     if missing := found["without_expected_kernels"]:
-        say(f"\nFAILED: no kernel matches {expect_kernels!r} under {'; '.join(missing)}")
+        say_verdict(f"\nFAILED: no kernel matches {expect_kernels!r} under {'; '.join(missing)}")
     elif not measured:
-        say("\nFAILED: nothing was measured")
+        say_verdict("\nFAILED: nothing was measured")
     elif expect_kernels is not None:
-        say(f"\npassed: a kernel matches {expect_kernels!r}")
+        say_verdict(f"\npassed: a kernel matches {expect_kernels!r}")
     return 0 if found["passed"] else 1

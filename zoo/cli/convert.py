@@ -4,9 +4,15 @@ from typer import Argument
 
 from zoo.checkpoints.table import FOLDER
 from zoo.cli import parameters
-from zoo.cli.output import say, say_json, say_table
+from zoo.cli.output import say, say_json, say_table, say_verdict
 from zoo.options import ConvertOptions
 from zoo.plain import human_size
+
+EXAMPLES = (
+    "zoo convert weights.pt weights.safetensors --dtype fp16",
+    "zoo convert resnet18 int8.onnx --quantize int8-static --data photos/",
+    "zoo convert hf:HuggingFaceTB/SmolLM2-135M-Instruct smol.gguf --quantize q4_0",
+)
 
 
 @parameters.with_flags(ConvertOptions)
@@ -43,7 +49,7 @@ def command(
         if keywords["quantize"] or keywords["dtype"]
         else ""
     )
-    say(f"wrote {written}: {result.format}, {result.tensors} tensors, {human_size(result.bytes)}{before}")
+    say_verdict(f"wrote {written}: {result.format}, {result.tensors} tensors, {human_size(result.bytes)}{before}")
     for check in result.checks:
         say(f"  {check}")
     for item in result.unchecked:

@@ -4,7 +4,9 @@ from typing import Annotated
 from typer import Argument, Option
 
 from zoo.cli import parameters
-from zoo.cli.output import say, say_json, say_table
+from zoo.cli.output import say, say_json, say_table, say_verdict
+
+EXAMPLES = ("zoo diff weights.pt weights.safetensors", "zoo diff half.safetensors weights.pt --rtol 1e-3 --atol 1e-7")
 
 
 def command(
@@ -27,10 +29,10 @@ def command(
         say_json({"passed": result.passed, **asdict(result)})
     elif result.passed:
         how = "bit for bit" if rtol is None and atol is None else f"within rtol {rtol or 0:g} and atol {atol or 0:g}"
-        say(f"same: all {result.compared} tensors are equal {how}")
+        say_verdict(f"same: all {result.compared} tensors are equal {how}")
     else:
         say_table(("tensor", "difference"), ((item.name, item.detail) for item in result.differences))
-        say(f"\ndifferent: {len(result.differences)} listed above; {result.compared} tensors are in both")
+        say_verdict(f"\ndifferent: {len(result.differences)} listed above; {result.compared} tensors are in both")
     for side, names in result.skipped.items() if not as_json else ():
         if names:
             say(f"not compared in {side.upper()}: {listing(names, 12)}")

@@ -7,6 +7,8 @@ from zoo.cli import parameters
 from zoo.cli.output import say, say_json, say_table
 from zoo.plain import human_size
 
+EXAMPLES = ("zoo inspect model.safetensors",)
+
 
 def command(
     source: parameters.Source,

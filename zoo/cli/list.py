@@ -5,6 +5,8 @@ from typer import Argument
 from zoo.cli import parameters
 from zoo.cli.output import say, say_json, say_table
 
+EXAMPLES = ("zoo list 'resnet*'",)
+
 
 def command(
     pattern: Annotated[str, Argument(metavar="[PATTERN]", help="Part of a name, or a pattern such as 'vgg*'.")] = "",

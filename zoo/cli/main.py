@@ -15,11 +15,11 @@ import typer
 
 import zoo
 from zoo import progress
-from zoo.cli import interrupts, output
+from zoo.cli import helping, interrupts, output
 from zoo.errors import Unavailable, ZooError, ZooWarning, brief, from_os_error, of_the_machine
 
-# Each is a module of this package, with a function `command` that returns the exit status.
-COMMANDS = ("list", "pull", "inspect", "convert", "diff", "validate", "bench", "soak", "sweep")
+# Each is a module of this package, with EXAMPLES and a function `command` that returns the exit status.
+COMMANDS = ("list", "pull", "inspect", "convert", "diff", "validate", "bench", "soak", "sweep", "completion")
 SWEEP_FOLDER = "zoo-sweep"
 INTERNAL_ERROR = 70
 INTERRUPTED = interrupts.STATUS
@@ -65,18 +65,30 @@ def _dispatch(arguments: list[str]) -> int:
     if arguments == ["--version"]:
         output.say(f"zoo {zoo.__version__}")
         return 0
+    if "_ZOO_COMPLETE" in os.environ:
+        from zoo.cli import completion
+
+        return completion.answer(_group(COMMANDS))
     _withdraw_earlier_reports(arguments)
-    app = typer.Typer(add_completion=False, rich_markup_mode=None, help=zoo.__doc__)
-    app.callback()(lambda: None)
     # Only the command asked for is imported: start-up is most of a small conversion's time.
-    for name in [arguments[0]] if arguments[0] in COMMANDS else COMMANDS:
-        app.command(name)(output.stdout_for_results_only()(import_module(f"zoo.cli.{name}").command))
-    group = typer.main.get_command(app)
+    group = _group([arguments[0]] if arguments[0] in COMMANDS else COMMANDS)
     try:
         with group.make_context("zoo", arguments, help_option_names=["-h", "--help"]) as context:
             return group.invoke(context) or 0
     except typer.Exit as done:
         return done.exit_code
+
+
+def _group(names: Sequence[str]) -> Any:
+    advice = "Start with `zoo validate resnet18`. `zoo COMMAND --help` has examples."
+    app = typer.Typer(add_completion=False, rich_markup_mode=None, help=zoo.__doc__, epilog=advice)
+    app.callback()(lambda: None)
+    for name in names:
+        module = import_module(f"zoo.cli.{name}")
+        command = output.stdout_for_results_only()(progress.showing(f"zoo {name}")(module.command))
+        summary = module.command.__doc__.partition(". ")[0].rstrip(".") + "."
+        app.command(name, cls=helping.Command, epilog="\n".join(module.EXAMPLES), short_help=summary)(command)
+    return typer.main.get_command(app)
 
 
 def _withdraw_earlier_reports(arguments: list[str]) -> None:

@@ -8,11 +8,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout, suppress
 from typing import Any, TextIO
 
+from zoo import progress
 from zoo.errors import Unavailable
 from zoo.escaping import one_line, printable
 from zoo.plain import to_json
 
 _BEFORE_A_VERDICT = re.compile(r"\n(?=(passed|FAILED|same|different|wrote|error|warning)\b)")
+_GREEN, _RED, _YELLOW = "1;32", "1;31", "33"
+_COLOURS = dict.fromkeys(("passed", "same", "wrote"), _GREEN) | dict.fromkeys(("FAILED", "different", "error"), _RED)
+_COLOURS |= {"warning": _YELLOW, "not run": _YELLOW}
 _results: TextIO | None = None
 
 
@@ -61,29 +65,48 @@ def say(text: str = "") -> None:
     _write(text.replace(line, one_line(line), 1))
 
 
+def say_verdict(text: str) -> None:
+    """As `say`. On a terminal its first word has the colour of its meaning."""
+    line = text.strip("\n")
+    _write(text.replace(line, _with_colour(one_line(line), _results or sys.stdout), 1))
+
+
 def say_lines(lines: Iterable[str]) -> None:
     _write("\n".join(map(one_line, lines)))
 
 
 def say_to_stderr(text: str) -> None:
     """Errors take several lines, some to be copied. None of them may pass for a verdict or another message."""
-    print(_BEFORE_A_VERDICT.sub(r"\\n", printable(text)), file=sys.stderr, flush=True)
+    with progress.out_of_the_way():
+        print(_with_colour(_BEFORE_A_VERDICT.sub(r"\\n", printable(text)), sys.stderr), file=sys.stderr, flush=True)
 
 
 def say_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Aligned columns that are never cut short, so that names can be copied and searched for."""
     cells = [[one_line(str(cell)) for cell in row] for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    _write("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells))
+    padded = [list(map(str.ljust, row, widths)) for row in cells]
+    for at in (at for at, title in enumerate(header) if title == "result"):
+        for row in padded[1:]:
+            row[at] = _with_colour(row[at], _results or sys.stdout)
+    _write("\n".join("  ".join(row).rstrip() for row in padded))
 
 
 def say_json(payload: Mapping[str, Any]) -> None:
     _write(to_json(payload))
 
 
+def _with_colour(text: str, stream: TextIO) -> str:
+    word = next((word for word in _COLOURS if text.startswith(word)), None)
+    if word is None or not stream.isatty() or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
+        return text
+    return f"\x1b[{_COLOURS[word]}m{word}\x1b[0m{text.removeprefix(word)}"
+
+
 def _write(text: str) -> None:
     try:
-        print(text, file=_results or sys.stdout, flush=True)
+        with progress.out_of_the_way():
+            print(text, file=_results or sys.stdout, flush=True)
     except BrokenPipeError:
         raise
     except OSError as error:

@@ -1,6 +1,8 @@
 """The arguments that commands share, and the flags that a command gets from a dataclass of options."""
 
+import glob
 import inspect
+import os
 from collections.abc import Callable, Collection
 from dataclasses import fields
 from functools import wraps
@@ -8,16 +10,30 @@ from typing import Annotated, Any, get_args
 
 from typer import Argument, Option
 
-from zoo.flags import default_of, flag_of, spelled
+from zoo.flags import Flag, default_of, flag_of, spelled
+
+
+def models_and_files(incomplete: str) -> list[str]:
+    from zoo.models.registry import REGISTRY
+
+    files = [path + "/" * os.path.isdir(path) for path in sorted(glob.glob(glob.escape(incomplete) + "*"))]
+    return [*REGISTRY, *files]
+
 
 Model = Annotated[
     str,
     Argument(
         metavar="MODEL",
         help="A name from `zoo list`, timm:NAME, torchvision:NAME, hf:ORG/REPO, a model's folder, or file.py:function.",
+        autocompletion=models_and_files,
     ),
 ]
-Source = Annotated[str, Argument(metavar="SOURCE", help="A MODEL, a file, a shard index, a folder or a URL.")]
+Source = Annotated[
+    str,
+    Argument(
+        metavar="SOURCE", help="A MODEL, a file, a shard index, a folder or a URL.", autocompletion=models_and_files
+    ),
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Key = Annotated[str | None, Option("--key", metavar="NAME", help="Which set of weights to take from the file.")]
 Keywords = dict[str, Any]
@@ -36,7 +52,13 @@ def with_flags(kind: Any, without: Collection[str] = (), **defaults: Any) -> Cal
             default=None if flag.typed_as else defaults[name],
             annotation=Annotated[
                 flag.typed_as | None if flag.typed_as else get_args(item.type)[0],
-                Option(spelled(kind, name), metavar=flag.metavar, help=flag.help, **_RANGES.get(name, {})),
+                Option(
+                    spelled(kind, name),
+                    metavar=flag.metavar,
+                    help=flag.help,
+                    autocompletion=_offering(flag),
+                    **_RANGES.get(name, {}),
+                ),
             ],
         )
         for name, (item, flag) in options.items()
@@ -58,3 +80,9 @@ def with_flags(kind: Any, without: Collection[str] = (), **defaults: Any) -> Cal
         return run
 
     return decorate
+
+
+def _offering(flag: Flag) -> Callable[..., list[str]] | None:
+    if flag.metavar == "MODEL":
+        return models_and_files
+    return (lambda: list(flag.choices)) if flag.choices else None

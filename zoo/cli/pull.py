@@ -1,6 +1,8 @@
 from zoo.cli import parameters
 from zoo.cli.output import say, say_json
 
+EXAMPLES = ("zoo pull resnet18",)
+
 
 def command(model: parameters.Model, as_json: parameters.Json = False) -> int:
     """Download a model's weights, verify them, and print their path."""

@@ -3,9 +3,11 @@ from typing import Annotated
 from typer import Option
 
 from zoo.cli import parameters
-from zoo.cli.output import say, say_json, say_table
+from zoo.cli.output import say, say_json, say_table, say_verdict
 from zoo.options import ABOUT_THE_VERDICT, ValidateOptions
 from zoo.plain import human_size
+
+EXAMPLES = ("zoo soak mnist_cnn --random-weights --data digits/ --min-accuracy 0.9",)
 
 
 @parameters.with_flags(
@@ -36,5 +38,5 @@ def command(
     if report.held_out_accuracy is not None:
         say(f"held-out accuracy: {report.held_out_accuracy:.1%}")
     failed = [check["name"] for check in report.checks if not check["passed"]]
-    say(f"FAILED: {', '.join(failed)}" if failed else f"passed: {len(report.checks)} checks")
+    say_verdict(f"FAILED: {', '.join(failed)}" if failed else f"passed: {len(report.checks)} checks")
     return 0 if report.passed else 1

@@ -6,17 +6,21 @@ from typer import Argument, Option
 
 from zoo.cli import parameters
 from zoo.cli.main import SWEEP_FOLDER
-from zoo.cli.output import say, say_json, say_table, say_to_stderr
+from zoo.cli.output import say, say_json, say_table, say_to_stderr, say_verdict
 from zoo.options import ValidateOptions
 from zoo.validate.reports.report import show
 
 _SETTINGS = ("model", "device", "precision", "executor")
+EXAMPLES = ("zoo sweep resnet18 'mnist*' --out nightly",)
 
 
 @parameters.with_flags(ValidateOptions, without=("save_run", "run"))
 def command(
     models: Annotated[
-        list[str] | None, Argument(metavar="MODEL...", help="Models, or patterns such as 'vgg*'.")
+        list[str] | None,
+        Argument(
+            metavar="MODEL...", help="Models, or patterns such as 'vgg*'.", autocompletion=parameters.models_and_files
+        ),
     ] = None,
     *,
     everything: Annotated[bool, Option("--all", help="Every model of `zoo list`.")] = False,
@@ -83,7 +87,9 @@ def _render(summary: dict[str, Any], folder: Path) -> None:
     for path in dict.fromkeys(path for result in results for path in result["written"]):
         say(f"wrote {path}")
     say(f"wrote report.html, results.json and junit.xml in {folder}")
-    say(f"FAILED: {len(failed)} of {len(results)} jobs" if failed else f"passed: {len(results)} of {len(results)} jobs")
+    say_verdict(
+        f"FAILED: {len(failed)} of {len(results)} jobs" if failed else f"passed: {len(results)} of {len(results)} jobs"
+    )
 
 
 def _outcome(result: dict[str, Any]) -> str:

@@ -3,10 +3,16 @@ from typing import Annotated
 from typer import Option
 
 from zoo.cli import parameters
-from zoo.cli.output import say, say_json, say_lines, say_table
+from zoo.cli.output import say, say_json, say_lines, say_table, say_verdict
 from zoo.options import ValidateOptions
 from zoo.validate.reports.report import Report, show
 from zoo.validate.reports.text import remarks_of, table_of, verdict_of
+
+EXAMPLES = (
+    "zoo validate resnet18 --device gpu",
+    "zoo validate resnet18 --candidate int8.onnx",
+    "zoo validate net.py:make --checkpoint weights.pt --out parity",
+)
 
 
 @parameters.with_flags(ValidateOptions)
@@ -64,4 +70,6 @@ def render(report: Report) -> None:
     for path in report.written:
         say(f"wrote {path}")
     verdict, details = verdict_of(report)
-    say_lines([*details, verdict])
+    for line in details:
+        say(line)
+    say_verdict(verdict)

@@ -19,6 +19,7 @@ from zoo.models.matching import Mismatch
 from zoo.models.records import ModelRecord
 from zoo.models.torch_state import from_state_dict
 from zoo.options import ModelOptions
+from zoo.progress import progress
 
 # The published weights of these two were trained with auxiliary heads and another input scaling.
 _INCEPTION_ARGUMENTS = {"aux_logits": True, "transform_input": True, "init_weights": False}
@@ -36,6 +37,7 @@ class Model:
         return cls(ModelRecord(type(module).__name__, "factory", "", registered=False), module, "the module's own")
 
 
+@progress("building the model")
 def build(name: str, options: ModelOptions, as_stored: bool = False) -> Model:
     """`as_stored` is for zoo's own runtimes, which can use a transformers model's weights where they lie."""
     record = replace(pretrained.completed(registry.resolve(name)), without_head=options.without_head)

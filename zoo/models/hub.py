@@ -10,6 +10,7 @@ import huggingface_hub
 from huggingface_hub import errors
 from huggingface_hub.utils import disable_progress_bars
 
+from zoo import progress
 from zoo.checkpoints.formats import shards
 from zoo.checkpoints.paths import INDEX_SUFFIX
 from zoo.errors import BadInput, Unavailable, ZooError, brief
@@ -38,7 +39,7 @@ def is_cached(file: HubFile) -> bool:
 
 def fetch(file: HubFile) -> Path:
     try:
-        with hub_errors(file.repo, file.filename):
+        with hub_errors(file.repo, file.filename), progress.out_of_the_way():  # The client draws its own bar.
             path = Path(huggingface_hub.hf_hub_download(file.repo, file.filename, revision=file.revision))
     except NotCached as error:
         if _known_to_be_absent(file):

@@ -10,6 +10,7 @@ from zoo.options.shared import BatchOptions, Building, Checked, Exporting, Floor
 from zoo.plain import parse_size
 
 DTYPE_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+_FORMATS = ("safetensors", "torch", "npz", "onnx", "gguf", "folder")
 GGUF_MODES = ("q8_0", "q4_0", "q4_k")
 INT4 = "int4-weights"
 QUANTIZE_MODES = ("int8-weights", "int8-dynamic", "int8-static", INT4, *GGUF_MODES)
@@ -22,11 +23,15 @@ _IN_PROVENANCE = (
 
 @dataclass(kw_only=True)
 class _Writing(Checked):
-    to: Annotated[str | None, Flag("safetensors, torch, npz, onnx, gguf or folder.", "FORMAT")] = None
-    dtype: Annotated[str | None, Flag("The type of the floats.", "fp32|fp16|bf16")] = None
+    to: Annotated[str | None, Flag(f"{', '.join(_FORMATS)}. Default: by DEST.", "FORMAT", choices=_FORMATS)] = None
+    dtype: Annotated[str | None, Flag("The type of the floats.", "fp32|fp16|bf16", choices=tuple(DTYPE_NAMES))] = None
     quantize: Annotated[
         str | None,
-        Flag(f"int8-weights, int8-dynamic, int8-static or {INT4}. For GGUF: {', '.join(GGUF_MODES)}.", "MODE"),
+        Flag(
+            f"int8-weights, int8-dynamic, int8-static or {INT4}. For GGUF: {', '.join(GGUF_MODES)}.",
+            "MODE",
+            choices=QUANTIZE_MODES,
+        ),
     ] = None
     keep_float: Annotated[
         Sequence[str], Flag("Layers that --quantize and --dtype spare. Repeatable.", "PATTERN", list[str])
@@ -37,9 +42,10 @@ class _Writing(Checked):
     strip_prefix: Annotated[str | None, Flag("Remove this from the start of names.", "TEXT")] = None
     drop_tied: Annotated[bool, Flag("Store tied tensors once.")] = False
     shard_size: Annotated[int | str | None, Flag("Write shards and an index.", "2GB", str)] = None
-    device: Annotated[str, Flag("Where four bits are calibrated, and an ONNX file is checked.", "cpu|gpu|cuda:N")] = (
-        "cpu"
-    )
+    device: Annotated[
+        str,
+        Flag("Where four bits are calibrated, and an ONNX file is checked.", "cpu|gpu|cuda:N", choices=("cpu", "gpu")),
+    ] = "cpu"
     force: Annotated[bool, Flag("Replace an existing file, or the model in a folder.")] = False
 
 

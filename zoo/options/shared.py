@@ -71,7 +71,9 @@ class BatchOptions(Checked):
     data: Annotated[str | None, Flag("A folder of samples, or of one folder per class.", "DIR")] = None
     inputs: Annotated[Any, Flag("A tensor file with the model's inputs, and optionally labels.", "FILE", str)] = None
     seed: Seed = 0
-    task: Annotated[str | None, Flag(f"{', '.join(TASKS[:-1])} or {TASKS[-1]}. Default: the model's.", "NAME")] = None
+    task: Annotated[
+        str | None, Flag(f"{', '.join(TASKS[:-1])} or {TASKS[-1]}. Default: the model's.", "NAME", choices=TASKS)
+    ] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -20,16 +20,25 @@ ABOUT_THE_VERDICT = ("exact", "strict", "record", "tolerances", "save_run", "run
 
 @dataclass(kw_only=True)
 class _Judging(Checked):
-    device: Annotated[str, Flag("Where to run.", "auto|cpu|gpu|cuda:N")] = "auto"
-    candidate: Annotated[Any, Flag("Weights, an ONNX file or a factory to use in MODEL's place.", "FILE", str)] = None
-    checks: Annotated[str | Sequence[str], Flag("inference, training, or both, which is the default.", "LIST", str)] = (
-        STAGES
-    )
+    device: Annotated[str, Flag("Where to run.", "auto|cpu|gpu|cuda:N", choices=("auto", "cpu", "gpu"))] = "auto"
+    candidate: Annotated[
+        Any, Flag("Weights, a folder, an ONNX or GGUF file, or a factory to judge against MODEL.", "FILE", str)
+    ] = None
+    checks: Annotated[
+        str | Sequence[str], Flag("inference, training, or both, which is the default.", "LIST", str, choices=STAGES)
+    ] = STAGES
     precision: Annotated[
-        str, Flag("fp32, tf32, bf16, fp16, or stored: the weights' own, with no autocast.", "NAME")
+        str,
+        Flag(
+            "fp32, tf32, bf16, fp16, or stored: the weights' own, with no autocast.",
+            "NAME",
+            choices=(*PRECISIONS, STORED),
+        ),
     ] = "fp32"
-    algorithms: Annotated[str, Flag("reproducible or fastest.", "NAME")] = "reproducible"
-    executor: Annotated[str, Flag(f"{', '.join(EXECUTORS[:-1])} or {EXECUTORS[-1]}.", "NAME")] = "eager"
+    algorithms: Annotated[str, Flag("reproducible or fastest.", "NAME", choices=ALGORITHMS)] = "reproducible"
+    executor: Annotated[str, Flag(f"{', '.join(EXECUTORS[:-1])} or {EXECUTORS[-1]}.", "NAME", choices=EXECUTORS)] = (
+        "eager"
+    )
     exact: Annotated[bool, Flag("Also demand the same bits as the eager run on this device.")] = False
     output: Annotated[Sequence[str], Flag("Judge only this output. Repeatable.", "NAME", list[str])] = ()
     strict: Annotated[bool, Flag("Fail if anything was not checked.")] = False

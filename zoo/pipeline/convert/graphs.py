@@ -18,6 +18,7 @@ from zoo.models.companions import companion_files
 from zoo.options import ConvertOptions
 from zoo.pipeline.convert.origin import Origin
 from zoo.pipeline.convert.to_folder import copy_companion
+from zoo.progress import progress
 from zoo.tasks.base import Task
 from zoo.tasks.datasets import make_batch
 from zoo.tasks.media.base import Axes
@@ -51,6 +52,7 @@ def check_options(task: Task, asked: ConvertOptions, is_folder: bool) -> None:
         raise BadInput("with --kv-cache every axis that can vary does: leave --dynamic out.")
 
 
+@progress("exporting to ONNX")
 def exported(task: Task, asked: ConvertOptions) -> Graphs:
     batch = make_batch(task, asked.batch_options)
     setup, required = Setup(batch, starting_weights(task.module)), _asked_axes(asked, batch)

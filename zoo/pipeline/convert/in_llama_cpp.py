@@ -16,6 +16,7 @@ from zoo.models.gguf.token_ids import id_differences
 from zoo.options import Floors
 from zoo.pipeline.convert.language import EXACT_KL
 from zoo.pipeline.convert.result import Conversion
+from zoo.progress import progress
 from zoo.tasks.figures import KL
 from zoo.validate.policy import limits
 
@@ -23,6 +24,7 @@ _TOKENS = 64  # All their logits are held at once.
 _ROUNDINGS = {"fp16": "float16", "bf16": "bfloat16", "int8": "int8"}
 
 
+@progress("running the file in llama.cpp")
 def check_in_llama_cpp(
     path: Path, written: Checkpoint, decoder: Decoder, texts: Texts, tokenizer: Any, result: Conversion
 ) -> None:

@@ -23,6 +23,7 @@ from zoo.pipeline.convert.result import Conversion
 from zoo.pipeline.convert.to_int4_graph import GraphPlan
 from zoo.pipeline.convert.to_int8 import tensor_quality
 from zoo.pipeline.validate import resolving
+from zoo.progress import progress
 from zoo.tasks.base import Task
 from zoo.tasks.datasets import calibration_and_test
 from zoo.tasks.media.text import Text
@@ -113,6 +114,7 @@ def _subject(task: Task, path: Path, asked: ConvertOptions) -> Subject:
     return in_parts or resolving.of_graph(task.model, path, options)
 
 
+@progress("checking the graph")
 def _check_against(task: Task, path: Path, asked: ConvertOptions, batches: list[Batch]) -> list[str]:
     """As `zoo validate` would, weights included."""
     options, rows = ValidateOptions(device=asked.device, checks="inference"), list[Check]()

@@ -27,6 +27,7 @@ from zoo.models.torch_state import to_state_dict
 from zoo.options import ONNX_EXECUTOR, STORED, ValidateOptions
 from zoo.pipeline.stored_types import in_stored_types
 from zoo.pipeline.validate import folders
+from zoo.progress import progress
 from zoo.tasks.base import Task
 from zoo.validate import devices
 from zoo.validate.correspondence import Pairing, pair
@@ -45,6 +46,7 @@ def is_file(candidate: Any) -> bool:
     return isinstance(candidate, str | os.PathLike) and not sources.is_model(candidate)
 
 
+@progress("reading the candidate")
 def resolve(reference: Model, asked: ValidateOptions) -> Subject:
     """Raises Mismatch where a file does not hold this model's weights."""
     candidate = asked.candidate
