@@ -1,22 +1,24 @@
 """zoo's GGUF files beside llama-quantize's, all judged by llama-perplexity against the float32 file.
 
-Usage: python benchmarks/gguf_quality.py [REPO [MODE ...]]
+Usage: python benchmarks/gguf_quality.py [REPO [MODE ...]] [--batch 16]
+
+With BLAS, llama.cpp rounds no activations in batches of 32 or more. A smaller --batch shows what generation gets.
 
 It needs llama.cpp's programs on PATH. The importance matrix comes from Python's documentation, zoo calibrates on text
 that the model samples, and both are judged on Debian's licence texts. zoo's files must pass `zoo validate`.
 """
 
+import argparse
 import os
 import re
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
 from language_texts import documentation, licences
 from measuring import ZOO, measure
 
-PEERS = {"q8_0": ["Q8_0"], "q4_0": ["Q4_0"], "q4_k": ["Q4_K_S", "Q4_K_M"]}
+PEERS = {"q8_0": ["Q8_0"], "q4_0": ["Q4_0"], "q4_k": ["Q4_K_M", "--token-embedding-type q8_0 Q4_K_S"]}
 THREADS = os.environ.get("OMP_NUM_THREADS", "2")
 WINDOW = ["--ctx-size", 512, "--threads", THREADS]  # llama-perplexity scores the second half of each.
 
@@ -29,9 +31,13 @@ def quietly(*command):
     return ["sh", "-c", '"$@" 2>/dev/null', "sh", *command]
 
 
-def report(label, commands, path, base):
-    costs = measure(dict(enumerate(commands)), 1).values()
-    told = run("llama-perplexity", "--model", path, "--kl-divergence-base", base, "--kl-divergence", *WINDOW)
+def timed(*command):
+    return measure({command[0]: command}, 1)[command[0]]
+
+
+def report(label, costs, path, base, batch):
+    against = ["--kl-divergence-base", base, "--kl-divergence", "--ubatch-size", batch]
+    told = run("llama-perplexity", "--model", path, *against, *WINDOW)
     kl, error = re.search(r"Mean\s+KLD:\s+(\S+) ±\s+(\S+)", told).groups()
     top1 = float(re.search(r"Same top p:\s+(\S+)", told)[1])
     seconds, peak = sum(cost.median for cost in costs), max(cost.peak_bytes for cost in costs)
@@ -39,7 +45,12 @@ def report(label, commands, path, base):
     print(f"| {label} | {row} | {seconds:.0f} s | {peak / 2**20:,.0f} MiB |", flush=True)
 
 
-def main(repo="HuggingFaceTB/SmolLM2-135M-Instruct", *modes):
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("repo", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("modes", nargs="*", default=["q8_0", "q4_0"])
+    parser.add_argument("--batch", type=int, default=512)
+    repo, modes, batch = vars(parser.parse_args()).values()
     with tempfile.TemporaryDirectory() as scratch:
         names = ("f32.gguf", "out.gguf", "logits", "imatrix.gguf", "test.txt", "calibration.txt")
         exact, out, base, matrix, test, calibration = (Path(scratch, name) for name in names)
@@ -49,15 +60,20 @@ def main(repo="HuggingFaceTB/SmolLM2-135M-Instruct", *modes):
         run("llama-perplexity", "--model", exact, "--file", test, "--kl-divergence-base", base, "--chunks", 12, *WINDOW)
         weigh = quietly("llama-imatrix", "--model", exact, "--file", calibration, "-o", matrix, "--chunks", 16, *WINDOW)
         print("| File | MB | KL | Top-1 | Time | Peak memory |\n|---|---|---|---|---|---|")
-        for mode in modes or ("q8_0", "q4_0"):
+        weighing = timed(*weigh)
+        for mode in modes:
             for kind in PEERS[mode]:
-                report(f"llama.cpp {kind}", [quietly("llama-quantize", exact, out, kind, THREADS)], out, base)
+                *options, name = kind.split()
+                if kind == PEERS[mode][0]:
+                    cost = timed(*quietly("llama-quantize", exact, out, name, THREADS))
+                    report(f"llama.cpp {kind}", [cost], out, base, batch)
                 if mode != "q8_0":
-                    weighed = quietly("llama-quantize", "--imatrix", matrix, exact, out, kind, THREADS)
-                    report(f"llama.cpp {kind}, importance matrix", [weigh, weighed], out, base)
-            report(f"zoo {mode}", [[*ZOO, "convert", f"hf:{repo}", out, "--quantize", mode, "--force"]], out, base)
+                    cost = timed(*quietly("llama-quantize", "--imatrix", matrix, *options, exact, out, name, THREADS))
+                    report(f"llama.cpp {kind}, importance matrix", [weighing, cost], out, base, batch)
+            cost = timed(*ZOO, "convert", f"hf:{repo}", out, "--quantize", mode, "--force")
+            report(f"zoo {mode}", [cost], out, base, batch)
             run(*ZOO, "validate", f"hf:{repo}", "--candidate", out)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -115,3 +115,14 @@ def test_q4_k_falls_back_by_width_and_calibrates_on_the_users_text():
     assert own > 0 and own + sampled == 64 * calibrating.TEXTS
     zoo.convert_checkpoint("repo", "b.gguf", **options)
     assert Path("a.gguf").read_bytes() == Path("b.gguf").read_bytes()
+
+
+@pytest.mark.parametrize(("outlier", "kind"), [(0, "Q6_K"), (200, "Q8_0")])
+def test_a_head_whose_inputs_have_outliers_gets_short_runs(outlier, kind):
+    model = save_repo("GPT2LMHeadModel", n_embd=256, n_layer=1, n_inner=32, n_positions=16)
+    with torch.no_grad():
+        model.transformer.ln_f.bias[7], model.transformer.wte.weight[:, 7] = outlier, 0
+    model.save_pretrained("repo")
+    result = zoo.convert_checkpoint("repo", "a.gguf", quantize="q4_0", max_kl=9, min_agreement=0)
+    assert gguf.GGUFReader("a.gguf").tensors[0].tensor_type.name == kind
+    assert any("rounding of its inputs" in note for note in result.notes) == bool(outlier)

@@ -26,7 +26,7 @@ _ROUNDINGS = {"fp16": "float16", "bf16": "bfloat16", "int8": "int8"}
 
 @progress("running the file in llama.cpp")
 def check_in_llama_cpp(
-    path: Path, written: Checkpoint, decoder: Decoder, texts: Texts, tokenizer: Any, result: Conversion
+    path: Path, written: Checkpoint, decoder: Decoder, texts: Texts, tokenizer: Any, asked: Floors, result: Conversion
 ) -> None:
     """`decoder` runs the file's own weights, so only llama.cpp's rounding of activations lies between the two."""
     ids, rounding = texts.test[0, :_TOKENS], _ROUNDINGS.get(arithmetic_of(written))
@@ -45,9 +45,11 @@ def check_in_llama_cpp(
         if difference:
             raise CheckFailed(f"the file was discarded, as llama.cpp gives other {name}: {difference}")
     kl = distance(decoder, logits, ids[None]).kl
-    ceiling = (rounding and limits.of_figure(KL, rounding, Floors())) or EXACT_KL
+    ceiling = max((rounding and limits.of_figure(KL, rounding, Floors())) or EXACT_KL, asked.max_kl or 0)
     measured = f"a KL of {kl:.1e} from its decoded weights on {len(ids)} tokens (ceiling {ceiling:g})"
     if not kl <= ceiling:
-        advice = " Its activations may overflow float16: try --dtype bf16." * (rounding == "float16")
-        raise CheckFailed(f"the file was discarded, as in llama.cpp it has {measured}.{advice}")
+        advice = (
+            "Its activations may overflow float16: try --dtype bf16" if rounding == "float16" else "--max-kl moves that"
+        )
+        raise CheckFailed(f"the file was discarded, as in llama.cpp it has {measured}. {advice}.")
     result.checks.append(f"ran in llama.cpp: the tokenizer's ids on hard texts, and {measured}")

@@ -17,7 +17,7 @@ from zoo.checkpoints.formats.gguf_writing import write_verified
 from zoo.checkpoints.reading import open_file
 from zoo.checkpoints.tensor import Tensor
 from zoo.converters import cast, patterns
-from zoo.converters.gguf import storage
+from zoo.converters.gguf import heads, storage
 from zoo.converters.language.comparing import distance
 from zoo.converters.language.decoder import Decoder
 from zoo.converters.language.texts import texts_of
@@ -61,6 +61,7 @@ def convert_to_gguf(origin: Origin, dest: Path, asked: ConvertOptions, result: C
         if recipe.calibrates:
             from zoo.converters.gguf.blocks import BLOCK_TYPES
 
+            types |= heads.type_for_outliers(Decoder(settings, source.tensors), types, texts.test[:1], result.notes)
             blocks = {name: BLOCK_TYPES[kind] for name, kind in types.items() if kind in BLOCK_TYPES}
             rounded, calibrated_on = language.calibrated(settings, source.tensors, blocks, texts, asked)
         tensors = _stored(source, types, settings, rounded)
@@ -79,7 +80,7 @@ def convert_to_gguf(origin: Origin, dest: Path, asked: ConvertOptions, result: C
             result.quality = language.judged(measured, recipe.rounding if chosen else None, texts, asked)
             result.quality.calibrated_on = calibrated_on
             result.checks.append(language.RAN)
-            check_in_llama_cpp(staged, written, decoder, texts, tokenizer, result)
+            check_in_llama_cpp(staged, written, decoder, texts, tokenizer, asked, result)
         origin.weights.check_unchanged()
         with atomic.locked(dest.parent):
             atomic.check_destination(dest, asked.force)
