@@ -84,7 +84,7 @@ def with_zoo(name, mode="int8-static"):
         if mode != "int8-static":
             return zoo.convert_checkpoint(name, path, quantize=mode, force=True, min_snr=0, min_agreement=0)
         graph = onnx.load(path.with_name("float.onnx"))
-        quantize_static(graph, feed_of(calibration), (), reduce_range=False)
+        quantize_static(graph, feed_of(calibration), (), reduce_range=False, are_typical=calibration.kind == "data")
         onnx.save(graph, path)
 
     return quantize

@@ -11,12 +11,12 @@ import numpy as np
 import onnx
 
 from zoo.converters.onnx.plan import Plan, attributes
-from zoo.converters.onnx.ranges import headroom
 from zoo.converters.onnx.stepping import Stepper, Values
 
 _SCALE_PASSES_THROUGH = ("Relu", "LeakyRelu", "MaxPool", "AveragePool", "GlobalAveragePool", "Add")
 STRENGTH = 0.6  # Going all the way would leave no room for inputs unlike the calibration's.
 _FAINTEST = 0.02
+_ENOUGH_DRAWS = 12_000  # of one channel, to trust its extremes
 
 
 @dataclass
@@ -35,7 +35,8 @@ def equalize(stepper: Stepper, plan: Plan, samples: Values) -> None:
     values, reach = dict(samples), {}
     for node in stepper.walk("measuring channels", values):
         values |= stepper.compute(node, values)
-        if node.output[0] in plan.stored and (value := values[node.output[0]]).ndim == 4 and headroom(value.shape) == 1:
+        value = values[node.output[0]] if node.output[0] in plan.stored else None
+        if value is not None and value.ndim == 4 and value[:, 0].size >= _ENOUGH_DRAWS:
             largest = np.maximum(value.max((0, 2, 3)), -value.min((0, 2, 3)))
             reach[node.output[0]] = largest / max(largest.max(), 1e-20)
     for stream in streams:

@@ -16,6 +16,7 @@ class Plan:
     weighted: set[str] = field(default_factory=set)  # nodes whose weights become int8
     stored: set[str] = field(default_factory=set)  # values that exist only as uint8
     inherited: dict[str, str] = field(default_factory=dict)  # those that share another's range
+    rectified: set[str] = field(default_factory=set)  # those that nothing reads but a sum before a ReLU
 
 
 def attributes(node: onnx.NodeProto) -> dict[str, Any]:
@@ -47,6 +48,9 @@ def make_plan(graph: onnx.GraphProto, spared: Collection[str]) -> Plan:
                 store(node.output[0])
         elif node.op_type in _INTEGER_KERNELS and plan.stored.issuperset(node.input):
             store(node.output[0])
+            readers = [reader.op_type for reader in users.get(node.output[0], [])]
+            if node.op_type == "Add" and readers == ["Relu"] and node.output[0] not in outputs:
+                plan.rectified |= {name for name in node.input if len(users[name]) == 1 and name not in plan.inherited}
         elif node.op_type in KEEP_RANGE and node.input[0] in plan.stored and node.output[0] not in outputs:
             plan.stored.add(node.output[0])
             plan.inherited[node.output[0]] = node.input[0]

@@ -16,7 +16,7 @@ from torch.nn import functional
 from zoo.converters.onnx.editing import replace_items
 from zoo.converters.onnx.equalize import equalize
 from zoo.converters.onnx.plan import attributes, make_plan
-from zoo.converters.onnx.ranges import Range, range_of
+from zoo.converters.onnx.ranges import Range, range_before_relu, range_of
 from zoo.converters.onnx.smaller import output_axis, spared_nodes
 from zoo.converters.onnx.stepping import Stepper
 from zoo.converters.quantize.rounding import round_weights
@@ -30,18 +30,27 @@ _SEVEN_BITS, _SAFE_ZERO_POINT = 63, 64
 
 
 def quantize_static(
-    model: onnx.ModelProto, samples: Mapping[str, np.ndarray], keep_float: Sequence[str], reduce_range: bool
+    model: onnx.ModelProto,
+    samples: Mapping[str, np.ndarray],
+    keep_float: Sequence[str],
+    reduce_range: bool,
+    are_typical: bool,
 ) -> None:
-    """Changes the graph in place."""
+    """Changes the graph in place. Samples are typical if they are the user's, and so like those that it will get."""
     with blaming("the graph can't be calibrated"), torch.no_grad():
-        _Quantizer(model, samples, keep_float, _SEVEN_BITS if reduce_range else 127).run()
+        _Quantizer(model, samples, keep_float, _SEVEN_BITS if reduce_range else 127, are_typical).run()
 
 
 class _Quantizer:
     def __init__(
-        self, model: onnx.ModelProto, samples: Mapping[str, np.ndarray], keep_float: Sequence[str], largest: int
+        self,
+        model: onnx.ModelProto,
+        samples: Mapping[str, np.ndarray],
+        keep_float: Sequence[str],
+        largest: int,
+        are_typical: bool,
     ) -> None:
-        self.graph, self.largest = model.graph, largest
+        self.graph, self.largest, self.are_typical = model.graph, largest, are_typical
         self.plan = make_plan(self.graph, spared_nodes(model, keep_float))
         if not self.plan.weighted:
             raise BadInput("there is nothing to quantize: the graph has no convolution or linear layer left")
@@ -54,6 +63,8 @@ class _Quantizer:
 
     def run(self) -> None:
         equalize(self.stepper, self.plan, self.exact)
+        if self.plan.rectified:
+            self._measure_sums()
         for node in self.stepper.walk("calibrating", self.exact, self.actual):
             self._add(node)
         needed = {name for node in self.nodes for name in node.input} | {item.name for item in self.graph.output}
@@ -62,6 +73,16 @@ class _Quantizer:
         self.graph.initializer.extend(
             numpy_helper.from_array(values, name) for name, values in self.constants.items() if name in needed
         )
+
+    def _measure_sums(self) -> None:
+        """A term's range depends on the other term, which the graph may compute later."""
+        values = dict(self.exact)
+        for node in self.stepper.walk("measuring sums", values):
+            values |= self.stepper.compute(node, values)
+            for name in self.plan.rectified.intersection(node.input):
+                (other,) = set(node.input) - {name}
+                terms = torch.from_numpy(values[name]), torch.from_numpy(values[other])
+                self.ranges[name] = range_before_relu(name, *terms, self.are_typical)
 
     def _add(self, node: onnx.NodeProto) -> None:
         self.exact |= self.stepper.compute(node, self.exact)
@@ -77,8 +98,8 @@ class _Quantizer:
         self.nodes.append(node)
         if (name := node.output[0]) in self.plan.stored:
             values = torch.from_numpy(self.actual[name])
-            self.ranges[name] = self.ranges.get(self.plan.inherited.get(name, "")) or self._range_of(
-                name, torch.from_numpy(self.exact[name])
+            self.ranges[name] = self.ranges.get(self.plan.inherited.get(name, name)) or range_of(
+                name, torch.from_numpy(self.exact[name]), self.are_typical
             )
             self.actual[name] = self.ranges[name].rounded(values).numpy()
             node.output[0] = f"{name}.float"
@@ -147,15 +168,12 @@ class _Quantizer:
             names = [source, f"{node.name}/smoothing"]
             source = f"{node.name}/smoothed"
             self.nodes.append(helper.make_node("Mul", names, [source], f"{node.name}/Mul"))
-        input_range = self._range_of(node.input[0], inputs)
+        is_typical = self.are_typical or any(item.name == node.input[0] for item in self.graph.input)
+        only_looks_like_a_map = node.op_type != "Conv" and inputs.ndim == 4
+        input_range = range_of(node.input[0], inputs.flatten(1) if only_looks_like_a_map else inputs, is_typical)
         node.input[0] = f"{node.name}/input"
         self._add_pair(source, node.input[0], input_range)
         return input_range.rounded(inputs), weights, input_range
-
-    def _range_of(self, name: str, values: torch.Tensor) -> Range:
-        if not all(map(torch.isfinite, torch.aminmax(values))):
-            raise BadInput(f"{name} holds NaN or infinity on the calibration samples, so it has no range")
-        return range_of(values)
 
     def _add_pair(self, source: str, target: str, chosen: Range) -> None:
         scale, zero_point, codes = (f"{target}.q_{part}" for part in ("scale", "zero_point", "codes"))

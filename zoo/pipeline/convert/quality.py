@@ -92,5 +92,5 @@ def _sensitivities(task: Task, setup: Setup, asked: ConvertOptions) -> Iterator[
 
 def _round_input(layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
     if args and isinstance(args[0], torch.Tensor) and args[0].is_floating_point() and args[0].isfinite().all():
-        return range_of(args[0]).rounded(args[0]), *args[1:]
+        return range_of("an input", args[0], is_typical=True).rounded(args[0]), *args[1:]
     return args

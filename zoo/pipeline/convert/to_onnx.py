@@ -102,7 +102,8 @@ def _made_smaller(
         )
     else:
         samples = {name: tensor.numpy() for name, tensor in calibration.tensors.items()}
-        quantize_static(graph, samples, keep_float, asked.reduce_range)
+        are_the_users = asked.data is not None or asked.inputs is not None
+        quantize_static(graph, samples, keep_float, asked.reduce_range, are_the_users)
     quantize_tables(graph.graph, spared)
     return graph
 
