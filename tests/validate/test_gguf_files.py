@@ -289,3 +289,22 @@ def test_options_of_torch_still_run_the_decoded_weights_in_torch():
 def test_a_model_that_is_stored_in_16_bits_takes_a_rounded_candidate(without_llama_cpp):
     written(dtype=torch.bfloat16, hidden_size=256, num_hidden_layers=1, options={"quantize": "q8_0"})
     assert "greedy text" in [figure.name for figure in judged(**ANY_LOSS).quality]
+
+
+@needs_llama_cpp
+@needs_the_llama_extra
+@pytest.mark.hub
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["F16", "Q8_0", "Q4_0", "Q4_K_M"])
+def test_llama_cpps_own_files_of_a_real_model_pass_and_a_wrong_setting_does_not(kind):
+    model = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
+    zoo.convert_checkpoint(model, "a.gguf", dtype="fp32")
+
+    def judged(*overrides):
+        subprocess.run(["llama-quantize", *overrides, "a.gguf", "b.gguf", kind], check=True, capture_output=True)
+        return zoo.validate_model(model, candidate="b.gguf")
+
+    report = judged()
+    assert report.passed and any(check.name == "KL" and check.error > 0 for check in report.checks)
+    if kind == "Q4_0":  # This one costs less than the rounding does.
+        assert not judged("--override-kv", "llama.attention.layer_norm_rms_epsilon=float:0.000001").passed
