@@ -15,3 +15,11 @@ def paused() -> Iterator[None]:
     finally:
         if was_running:
             gc.enable()
+
+
+@contextmanager
+def for_good() -> Iterator[None]:
+    """For work whose objects last as long as the process, such as a large import. They are never walked."""
+    with paused():
+        yield
+        gc.freeze()

@@ -64,7 +64,7 @@ def error(
         if allowance is not None:
             difference.sub_(allowance[part]).clamp_(min=0)
         squares.append(torch.stack([difference.dot(difference), exact.dot(exact)]))
-        peaks.append(difference.max())
+        peaks.append(difference.amax())
     (distance, size), peak = torch.stack(squares).sum(0).sqrt().tolist(), float(torch.stack(peaks).max())
     if not math.isfinite(peak):
         return broken("it holds NaN or infinity" + ("" if is_finite(wanted) else ", and so does the reference"))

@@ -1,5 +1,6 @@
 """The entry point: finds the command, and turns every failure into a short message and an exit status."""
 
+import gc
 import os
 import sys
 import traceback
@@ -58,6 +59,7 @@ def run() -> None:
     except BrokenPipeError:
         status = READER_GONE  # such as `head`
     output.drop_unwritten()
+    gc.freeze()  # At exit, Python would take most of a second to walk torch's objects.
     sys.exit(status)
 
 

@@ -34,10 +34,17 @@ class NotCached(Unavailable):
 
 
 def is_cached(file: HubFile) -> bool:
-    return isinstance(huggingface_hub.try_to_load_from_cache(file.repo, file.filename, revision=file.revision), str)
+    return _cached(file) is not None
+
+
+def _cached(file: HubFile) -> Path | None:
+    found = huggingface_hub.try_to_load_from_cache(file.repo, file.filename, revision=file.revision)
+    return Path(found) if isinstance(found, str) else None
 
 
 def fetch(file: HubFile) -> Path:
+    if file.sha256 and (cached := _cached(file)) and sha256_of(cached) == file.sha256:
+        return cached  # The hub has nothing to add, and its client would still call it.
     try:
         with hub_errors(file.repo, file.filename), progress.out_of_the_way():  # The client draws its own bar.
             path = Path(huggingface_hub.hf_hub_download(file.repo, file.filename, revision=file.revision))

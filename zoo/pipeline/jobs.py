@@ -2,12 +2,15 @@
 
 import os
 import shlex
+import sys
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from zoo.checkpoints import collector
 from zoo.errors import ZooError
 from zoo.flags import default_of, spelled
 from zoo.options import ValidateOptions
@@ -48,7 +51,10 @@ class Job:
 
     def validate(self) -> Report:
         self.check_options()
-        from zoo.pipeline.validate.run import validate_model  # after the options are checked: importing torch is slow
+        if "torch" not in sys.modules:  # after the options are checked: importing it is slow
+            with collector.for_good():
+                import_module("torch._dynamo")  # as every optimizer does
+        from zoo.pipeline.validate.run import validate_model
 
         return validate_model(self.model, **self.options)
 
