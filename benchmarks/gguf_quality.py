@@ -1,14 +1,18 @@
 """zoo's GGUF files beside llama-quantize's, all judged by llama-perplexity against the float32 file.
 
-Usage: python benchmarks/gguf_quality.py [REPO [MODE ...]] [--batch 16]
+Usage: python benchmarks/gguf_quality.py [REPO [MODE ...]] [--batch 16] [--autoround PYTHON]
 
 With BLAS, llama.cpp rounds no activations in batches of 32 or more. A smaller --batch shows what generation gets.
 
 It needs llama.cpp's programs on PATH. The importance matrix comes from Python's documentation, zoo calibrates on text
 that the model samples, and both are judged on Debian's licence texts. zoo's files must pass `zoo validate`.
+
+--autoround is a Python that has the package auto-round. It tunes at its default 200 steps, on as many tokens of the
+same documentation as the importance matrix has. Its own data set has 32 times as many.
 """
 
 import argparse
+import json
 import os
 import re
 import subprocess
@@ -45,12 +49,22 @@ def report(label, costs, path, base, batch):
     print(f"| {label} | {row} | {seconds:.0f} s | {peak / 2**20:,.0f} MiB |", flush=True)
 
 
+def with_autoround(python, repo, mode, folder):
+    text, samples = documentation(), Path(folder, "samples.json")
+    samples.write_text(json.dumps([text[start : start + 3000] for start in range(0, 16 * 3000, 3000)]))
+    kind, out = {"q4_k": "q4_k_s"}.get(mode, mode), Path(folder, f"autoround-{mode}")
+    options = f"--format gguf:{kind} --nsamples 16 --seqlen 512 --device_map cpu --disable_trust_remote_code".split()
+    cost = timed(*quietly(python, "-m", "auto_round", repo, *options, "--dataset", samples, "--output_dir", out))
+    return [cost], next(out.rglob("*.gguf"))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("repo", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("modes", nargs="*", default=["q8_0", "q4_0"])
     parser.add_argument("--batch", type=int, default=512)
-    repo, modes, batch = vars(parser.parse_args()).values()
+    parser.add_argument("--autoround", metavar="PYTHON")
+    repo, modes, batch, autoround = vars(parser.parse_args()).values()
     with tempfile.TemporaryDirectory() as scratch:
         names = ("f32.gguf", "out.gguf", "logits", "imatrix.gguf", "test.txt", "calibration.txt")
         exact, out, base, matrix, test, calibration = (Path(scratch, name) for name in names)
@@ -73,6 +87,8 @@ def main():
             cost = timed(*ZOO, "convert", f"hf:{repo}", out, "--quantize", mode, "--force")
             report(f"zoo {mode}", [cost], out, base, batch)
             run(*ZOO, "validate", f"hf:{repo}", "--candidate", out)
+            if autoround and mode != "q8_0":
+                report(f"AutoRound {mode}", *with_autoround(autoround, repo, mode, scratch), base, batch)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""The peak memory of validating Llama models with random weights, beside a plain float64 run of the same batch."""
+"""The peak memory of validating Llama models with random weights, beside a plain float64 run of the same batch.
+
+--quantizing is the peak of making them int4-weights.
+"""
 
 import argparse
 import subprocess
@@ -65,10 +68,21 @@ def peaks(name, dtype, stages, with_peer):
         return Path(folder, "model.safetensors").stat().st_size, measure(commands, 1)
 
 
+def quantizing(name):
+    with tempfile.TemporaryDirectory() as scratch:
+        source = Path(scratch, "source")
+        subprocess.run([sys.executable, __file__, "--write", name, "bfloat16", source], check=True)
+        convert = [*ZOO, "convert", source, f"{scratch}/int4/", "--quantize", "int4-weights", "--device", "cpu"]
+        # Random weights have no best token, so they can't agree on one.
+        cost = measure({"zoo": [*convert, "--min-agreement", 0]}, 1)["zoo"]
+        return Path(source, "model.safetensors").stat().st_size, cost
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--inference", nargs="*", default=["100M", "1B", "3B"], choices=SIZES)
     parser.add_argument("--training", nargs="*", default=["100M", "1B"], choices=SIZES)
+    parser.add_argument("--quantizing", nargs="*", default=["1B"], choices=SIZES)
     parser.add_argument("--write", nargs=3, help=argparse.SUPPRESS)
     asked = parser.parse_args()
     if asked.write:
@@ -88,6 +102,10 @@ def main():
         )
         figures = " | ".join(f"{value / gib:.2f} GiB" for value in (size, peak, peak - size))
         print(f"| {name} | {figures} | {costs['zoo'].median:.0f} s | {plain} |", flush=True)
+    for name in asked.quantizing:
+        size, cost = quantizing(name)
+        above = (cost.peak_bytes - size) / gib
+        print(f"\nQuantizing {name}, of {size / gib:.2f} GiB: {cost}, which is {above:.2f} GiB above the weights")
     if not asked.training:
         return
     empty = peaks("empty", "float32", "training", with_peer=False)[1]["zoo"].peak_bytes

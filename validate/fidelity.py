@@ -44,8 +44,8 @@ class Fidelity:
         return [option for option in every if option not in used and not self.why_none]
 
 
-def outputs_of(runtime: Runtime, weights: Tensors, seed: int = 0) -> Outputs:
-    return lambda batch: runtime.run(Setup(batch, weights, seed=seed)).outputs
+def outputs_of(runtime: Runtime, weights: Tensors) -> Outputs:
+    return lambda batch: runtime.run(Setup(batch, weights)).outputs
 
 
 def measure(

@@ -1,5 +1,6 @@
 """Axes that vary, and graphs with a cache. Each is driven here as a server would, without zoo."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -163,6 +164,16 @@ def test_smaller_graphs_with_a_cache(name, options):
     zoo.convert_checkpoint(repos.saved(name), "out/", kv_cache=True, **options)
     report = zoo.validate_model("repo", candidate="out", device="cpu")
     assert report.passed and check(report, "inference.float32 cached decoding").compared, report.summary
+
+
+@pytest.mark.slow
+def test_a_folder_of_graphs_has_the_config_of_the_model_that_was_exported():
+    source = Path(repos.saved("gpt2"), "config.json")
+    zoo.convert_checkpoint("repo", "same/", kv_cache=True)
+    assert Path("same/config.json").read_bytes() == source.read_bytes()
+    zoo.convert_checkpoint("repo", "other/", kv_cache=True, model_args={"layer_norm_epsilon": 0.5})
+    changed = json.loads(source.read_text()) | {"layer_norm_epsilon": 0.5}
+    assert json.loads(Path("other/config.json").read_text()) == changed
 
 
 def test_only_a_model_that_generates_has_a_cache():

@@ -94,6 +94,15 @@ def test_a_mistyped_folder_is_told_and_fails_a_strict_run(cli, folder, words):
         plan([factory("mlp")], False, {"device": "cpu", "executor": "eager", "precision": "fp32", "tolerances": folder})
 
 
+def test_a_record_under_the_models_other_name_is_not_missing():
+    Path("own").mkdir()
+    Path("own/minilm.toml").touch()
+    options = {"device": "cpu", "executor": "eager", "precision": "fp32", "tolerances": "own", "strict": True}
+    assert len(plan(["hf:sentence-transformers/all-MiniLM-L6-v2"], False, options)) == 1
+    with pytest.raises(zoo.BadInput, match="holds no"):
+        plan(["hf:sentence-transformers/all-MiniLM-L12-v2"], False, options)
+
+
 def test_a_folder_that_is_recorded_into_gets_no_warning(cli):
     for more in (["--record"], ["--strict"]):
         done = cli("validate", factory("mlp"), "--tolerances", "own/", *more)

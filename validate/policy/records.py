@@ -204,6 +204,11 @@ def paths(model: str, folder: str | None) -> list[Path]:
     return [path for place in (own, SHIPPED) if (path := _existing(place / file_name(model)))]
 
 
+def filed_as(names: list[str], folder: str | None) -> str:
+    """Of one model's names, the first that the folder has a file for."""
+    return next((name for name in names if not missing_from(folder, [name])), names[0])
+
+
 def warn_of_missing(models: Iterable[str], folder: str | None, strict: bool) -> str | None:
     """A folder that was named and holds nothing for a model may be mistyped. Returns what was said."""
     if not (message := missing_from(folder, models)):

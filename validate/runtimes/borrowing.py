@@ -29,11 +29,15 @@ def tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
     return dict(chain(module.named_parameters(), module.named_buffers()))
 
 
+def require_values(module: nn.Module) -> None:
+    if any(nn.parameter.is_lazy(tensor) or tensor.is_meta for tensor in tensors_of(module).values()):
+        raise BadInput("the model has parameters with no values yet: load its weights, or run its lazy layers once")
+
+
 def starting_weights(module: nn.Module) -> dict[str, torch.Tensor]:
     """On the CPU. The small ones are in at least float32, which holds every narrower value exactly."""
+    require_values(module)
     tensors = tensors_of(module)
-    if any(nn.parameter.is_lazy(tensor) or tensor.is_meta for tensor in tensors.values()):
-        raise BadInput("the model has parameters with no values yet: load its weights, or run its lazy layers once")
     on_the_cpu = {name: held.detach().cpu() for name, held in tensors.items()}
     return {name: held if is_large(tensors[name]) else widened(held) for name, held in on_the_cpu.items()}
 

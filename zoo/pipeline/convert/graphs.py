@@ -1,5 +1,6 @@
 """Which graphs a model becomes, with which axes, and the folder that holds several."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 import onnx
 import torch
 
+from zoo.checkpoints import model_config, model_files
 from zoo.checkpoints.atomic_folder import staged_folder
 from zoo.checkpoints.checkpoint import listing
 from zoo.converters.onnx import cached, files
@@ -76,12 +78,16 @@ def exported(task: Task, asked: ConvertOptions) -> Graphs:
 
 
 def save_folder(
-    graphs: dict[str, onnx.ModelProto], dest: Path, origin: Origin, force: bool, approve: Callable[[Path], None]
+    graphs: dict[str, onnx.ModelProto],
+    dest: Path,
+    origin: Origin,
+    asked: ConvertOptions,
+    approve: Callable[[Path], None],
 ) -> list[Path]:
     """With the configs, tokenizer and processor that a server needs beside them."""
     assert origin.model is not None
     model = origin.model()
-    with staged_folder(dest, force) as folder:
+    with staged_folder(dest, asked.force) as folder:
         provenance = origin.provenance.final()
         written = [
             path
@@ -92,11 +98,21 @@ def save_folder(
         for name, source in companion_files(model.record).items():
             copy_companion(source, folder / name)
             written.append(folder / name)
-        if not (folder / "config.json").exists():
-            config: Any = model.module.config
-            written.append(folder / "config.json")
-            config.to_json_file(written[-1])
+        written += _write_config(folder / model_files.CONFIG, model.module, asked)
     return [dest / path.relative_to(folder) for path in written]
+
+
+def _write_config(path: Path, module: Any, asked: ConvertOptions) -> list[Path]:
+    """The source's copy stays, unless the module was built otherwise. Returns the file if it is new."""
+    if not path.exists():
+        module.config.to_json_file(path)
+        return [path]
+    from zoo.pipeline.convert.stock import changed_config
+
+    published = model_config.read_config(path)
+    if (config := changed_config(published, module, dict(asked.model_args))) != published:
+        path.write_text(json.dumps(config, indent=2) + "\n")
+    return []
 
 
 def _for_generation(task: Task, batch: Batch, opset: int | None) -> dict[str, Export]:

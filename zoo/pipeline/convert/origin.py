@@ -84,14 +84,13 @@ def of_module(module: "nn.Module", asked: ConvertOptions, opened: ExitStack) -> 
 
     from zoo.models.build import Model
     from zoo.models.torch_state import from_state_dict
-    from zoo.validate.runtimes.borrowing import borrowed, tensors_of
+    from zoo.validate.runtimes.borrowing import borrowed, require_values
 
     if not isinstance(module, torch.nn.Module):
         raise BadInput(f"the source is a {type(module).__name__}: give a MODEL, a path or a torch.nn.Module.")
     if found := given(asked, "model", "checkpoint", "base", "key", "map_file", "model_args", "random_weights"):
         raise BadInput(f"a module has its own weights and layers, so {found[0]} does not apply.")
-    if any(torch.nn.parameter.is_lazy(tensor) or tensor.is_meta for tensor in tensors_of(module).values()):
-        raise BadInput("the model has parameters with no values yet: load its weights, or run its lazy layers once")
+    require_values(module)
     weights = from_state_dict(module.state_dict())
     if not weights:
         raise BadInput(f"the {type(module).__name__} has no weights.")

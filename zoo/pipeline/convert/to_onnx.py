@@ -82,7 +82,7 @@ def convert_to_onnx(origin: Origin, dest: Path, asked: ConvertOptions, result: C
     result.tensors = sum(len(graph.graph.initializer) for graph in made.graphs.values())
     approve: Callable[[Path], None] = check_quality if kind else check_export
     if is_folder:
-        result.files = graphs.save_folder(made.graphs, dest, origin, asked.force, approve)
+        result.files = graphs.save_folder(made.graphs, dest, origin, asked, approve)
     else:
         result.files = files.save(made.graphs[graphs.ALONE], dest, origin.provenance.final(), asked.force, approve)
 

@@ -36,7 +36,9 @@ def plan(names: Sequence[str], everything: bool, options: Mapping[str, Any]) -> 
     ]
     jobs[0].check_options()
     if not options.get("record"):
-        records.warn_of_missing(models, options.get("tolerances"), bool(options.get("strict")))
+        folder = options.get("tolerances")
+        names = [records.filed_as(registry.record_names(registry.resolve(name)), folder) for name in models]
+        records.warn_of_missing(names, folder, bool(options.get("strict")))
     return jobs
 
 

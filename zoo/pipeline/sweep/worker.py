@@ -48,9 +48,10 @@ def identify(job: Job) -> str:
     record = registry.resolve(job.model)
     # A registry model's weights are pinned in zoo's own code. Any other model has to be built to be known.
     model = record.name if record.registered else _built(job.model, job.options)
-    tolerances = [] if options.get("record") else records.paths(record.name, job.options.get("tolerances"))
+    names, folder = registry.record_names(record), job.options.get("tolerances")
+    tolerances = [] if options.get("record") else [path for name in names for path in records.paths(name, folder)]
     if not options.get("record"):  # A result's notes tell of this.
-        options["missing"] = records.missing_from(job.options.get("tolerances"), [record.name])
+        options["missing"] = records.missing_from(folder, [records.filed_as(names, folder)])
     installed = sorted(f"{package.name}=={package.version}" for package in metadata.distributions())
     packages = (zoo, checkpoints, converters, validate)
     code = [path for package in packages for path in sorted(Path(package.__path__[0]).rglob("*.py"))]

@@ -22,7 +22,8 @@ RECORDED_SEEDS = 3
 
 
 def find(reference: Model, case: Case) -> Record:
-    missing = records.warn_of_missing([reference.record.name], case.options.tolerances, case.options.strict)
+    name = records.filed_as(registry.record_names(reference.record), case.options.tolerances)
+    missing = records.warn_of_missing([name], case.options.tolerances, case.options.strict)
     found = _applying(reference, case)
     return replace(found, note="; ".join(filter(None, (missing, found.note))) or None)
 
