@@ -33,6 +33,7 @@ class Server:
         self.llama.llama_backend_init()
         wanted = self.llama.llama_model_default_params()
         wanted.n_gpu_layers = 0
+        wanted.use_extra_bufts = False  # Built by GCC 12, its AMX kernels crash on any rounded file.
         self.model, self.exact, self.threads = self.llama.llama_model_load_from_file(path, wanted), exact, threads
         if not self.model:
             sys.exit("it can't load the file")
