@@ -24,6 +24,8 @@ from onnxruntime import quantization as stock
 import zoo
 from zoo.models.build import build
 from zoo.options import BatchOptions, ModelOptions
+from zoo.pipeline.convert.topping_up import topped_up
+from zoo.tasks.base import Samples
 from zoo.tasks.datasets import calibration_and_test
 from zoo.tasks.media import pictures
 from zoo.tasks.media.images import Picture
@@ -77,13 +79,15 @@ def speed_up(path, float_path, batch):
     return statistics.median(ratios)
 
 
-def with_zoo(name, mode="int8-static"):
+def with_zoo(name, task, mode="int8-static"):
     def quantize(path, calibration):
         from zoo.converters.onnx.static import quantize_static
 
         if mode != "int8-static":
             return zoo.convert_checkpoint(name, path, quantize=mode, force=True, min_snr=0, min_agreement=0)
         graph = onnx.load(path.with_name("float.onnx"))
+        if calibration.kind == "data":
+            calibration = topped_up(task, Samples([calibration], "")).pieces[0]
         quantize_static(graph, feed_of(calibration), (), reduce_range=False, are_typical=calibration.kind == "data")
         onnx.save(graph, path)
 
@@ -106,11 +110,10 @@ def with_stock(method, weighted_only):
     return quantize
 
 
-def settings_for(model, folder):
+def settings_for(task, folder):
     """For each way to calibrate: its name, and pairs of calibration and test samples."""
-    task = task_of(model, BatchOptions())
     calibration = calibration_and_test(task, BatchOptions(), calibrates=True)[0]
-    if folder is None or takes_tokens(model.module):
+    if folder is None or takes_tokens(task.module):
         samples, description = task.shipped("test")
         test = task.batch_of(samples, task.medium.shipped_kind)
         return {f"{calibration.description}; tested on {description}": [(calibration.pieces[0], test)]}
@@ -142,12 +145,13 @@ def main():
         with tempfile.TemporaryDirectory() as folder:
             float_path, path = Path(folder, "float.onnx"), Path(folder, "int8.onnx")
             zoo.convert_checkpoint(name, float_path)
-            recipes = {"zoo int8-static": with_zoo(name)}
+            task = task_of(build(name, ModelOptions()), BatchOptions())
+            recipes = {"zoo int8-static": with_zoo(name, task)}
             for method, weighted_only in itertools.product(asked.methods, (False, True)):
                 operators = "weighted operators" if weighted_only else "all operators"
                 recipes[f"ONNX Runtime {method}, {operators}"] = with_stock(method, weighted_only)
-            uncalibrated = {f"zoo {mode}": with_zoo(name, mode) for mode in asked.modes}
-            for setting, folds in settings_for(build(name, ModelOptions()), asked.images).items():
+            uncalibrated = {f"zoo {mode}": with_zoo(name, task, mode) for mode in asked.modes}
+            for setting, folds in settings_for(task, asked.images).items():
                 exact = np.concatenate([logits_of(float_path, test) for _, test in folds]).astype(np.float64)
                 for recipe, quantize in (recipes | uncalibrated).items():
                     try:

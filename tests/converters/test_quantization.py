@@ -10,6 +10,11 @@ from support import factory
 
 import zoo
 from zoo.converters.quantize.rounding import round_weights
+from zoo.models.build import build
+from zoo.options import BatchOptions, ModelOptions
+from zoo.pipeline.convert.topping_up import topped_up
+from zoo.tasks.base import Samples
+from zoo.tasks.table import task_of
 
 RESNET, SHAPE = factory("resnet"), ["--input-shape", "3,16,16"]
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -113,11 +118,21 @@ def test_static_runs_integer_kernels_and_holds_the_users_images_apart(cli):
     quality = cli("convert", RESNET, "a.onnx", "--quantize", "int8-static", "--data", "images", *SHAPE, "--json").json[
         "quality"
     ]
-    assert (quality["calibrated_on"], quality["measured_on"]) == ("8 other images of images", "2 images of images")
+    assert quality["calibrated_on"].startswith("8 other images of images")
+    assert quality["measured_on"] == "2 images of images"
     onnx.checker.check_model("a.onnx")
     options = ["--candidate", "a.onnx", "--device", "cpu", "--runs", 2, "--expect-kernels", "QLinearConv", "--json"]
     found = cli("bench", RESNET, *SHAPE, *options).json
     assert found["passed"] and "Conv" not in [kernel["name"] for kernel in found["results"][0]["kernels"]]
+
+
+@pytest.mark.parametrize(("count", "gain", "size"), [(8, 4.0, 64), (8, 0.1, 8), (32, 4.0, 32)])
+def test_the_shipped_photographs_join_a_few_images_unless_they_would_widen_the_ranges(count, gain, size):
+    task = task_of(build(RESNET, ModelOptions()), BatchOptions(input_shape=(3, 16, 16)))
+    own = task.batch_of(task.shipped("test")[0][:count], "data").mapped(lambda held: held * gain)
+    found = topped_up(task, Samples([own], "mine"))
+    assert found.pieces[0].size == size and ("56 crops" in found.description) == (size == 64)
+    torch.testing.assert_close(found.pieces[0].rows(slice(count)).tensors, own.tensors, rtol=0, atol=0)
 
 
 def test_static_never_calibrates_on_noise(cli):

@@ -22,6 +22,7 @@ from zoo.pipeline.convert.quality import measure_quality
 from zoo.pipeline.convert.result import Conversion
 from zoo.pipeline.convert.to_int4_graph import GraphPlan
 from zoo.pipeline.convert.to_int8 import tensor_quality
+from zoo.pipeline.convert.topping_up import topped_up
 from zoo.pipeline.validate import resolving
 from zoo.progress import progress
 from zoo.tasks.base import Task
@@ -51,6 +52,7 @@ def convert_to_onnx(origin: Origin, dest: Path, asked: ConvertOptions, result: C
         plan = GraphPlan(task, asked)
     if kind:
         calibration, test = calibration_and_test(task, asked.batch_options, asked.quantize == "int8-static")
+        calibration = topped_up(task, calibration) if calibration and asked.data else calibration
         calibrated_on = calibration.description if calibration else None
     made = graphs.exported(task, asked)
     result.notes += made.notes
