@@ -125,7 +125,8 @@ KINDS = {
     "ONNX from `int8-static`": Kind(
         {
             "zoo's static": partial(
-                changed_graph, lambda graph, drawn: quantize_static(graph, {"x": drawn.calibration.numpy()}, (), False)
+                changed_graph,
+                lambda graph, drawn: quantize_static(graph, {"x": drawn.calibration.numpy()}, (), False, True),
             )
         },
         math.inf,
