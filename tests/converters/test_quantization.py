@@ -118,7 +118,7 @@ def test_static_runs_integer_kernels_and_holds_the_users_images_apart(cli):
     quality = cli("convert", RESNET, "a.onnx", "--quantize", "int8-static", "--data", "images", *SHAPE, "--json").json[
         "quality"
     ]
-    assert quality["calibrated_on"].startswith("8 other images of images")
+    assert quality["calibrated_on"] == "8 other images of images and 56 crops of shipped photographs"
     assert quality["measured_on"] == "2 images of images"
     onnx.checker.check_model("a.onnx")
     options = ["--candidate", "a.onnx", "--device", "cpu", "--runs", 2, "--expect-kernels", "QLinearConv", "--json"]

@@ -204,12 +204,7 @@ def paths(model: str, folder: str | None) -> list[Path]:
     return [path for place in (own, SHIPPED) if (path := _existing(place / file_name(model)))]
 
 
-def filed_as(names: list[str], folder: str | None) -> str:
-    """Of one model's names, the first that the folder has a file for."""
-    return next((name for name in names if not missing_from(folder, [name])), names[0])
-
-
-def warn_of_missing(models: Iterable[str], folder: str | None, strict: bool) -> str | None:
+def warn_of_missing(models: Iterable[list[str]], folder: str | None, strict: bool) -> str | None:
     """A folder that was named and holds nothing for a model may be mistyped. Returns what was said."""
     if not (message := missing_from(folder, models)):
         return None
@@ -219,13 +214,16 @@ def warn_of_missing(models: Iterable[str], folder: str | None, strict: bool) -> 
     return told
 
 
-def missing_from(folder: str | None, models: Iterable[str]) -> str | None:
+def missing_from(folder: str | None, models: Iterable[list[str]]) -> str | None:
+    """Each model comes with all the names that its record may have, its own first."""
     if not folder:
         return None
     place = Path(folder).expanduser()
     if not place.exists():
         return f"--tolerances: there is no folder {folder}"
-    absent = [model for model in models if all(path.parent != place for path in paths(model, folder))]
+    absent = [
+        names[0] for names in models if all(path.parent != place for name in names for path in paths(name, folder))
+    ]
     return f"--tolerances: {folder} holds no {listing(list(map(file_name, absent)))}" if absent else None
 
 

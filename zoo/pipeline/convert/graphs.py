@@ -1,6 +1,5 @@
 """Which graphs a model becomes, with which axes, and the folder that holds several."""
 
-import json
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -19,7 +18,7 @@ from zoo.models.batch import Batch
 from zoo.models.companions import companion_files
 from zoo.options import ConvertOptions
 from zoo.pipeline.convert.origin import Origin
-from zoo.pipeline.convert.to_folder import copy_companion
+from zoo.pipeline.convert.to_folder import copy_companion, write_config
 from zoo.progress import progress
 from zoo.tasks.base import Task
 from zoo.tasks.datasets import make_batch
@@ -98,11 +97,11 @@ def save_folder(
         for name, source in companion_files(model.record).items():
             copy_companion(source, folder / name)
             written.append(folder / name)
-        written += _write_config(folder / model_files.CONFIG, model.module, asked)
+        written += _settle_config(folder / model_files.CONFIG, model.module, asked)
     return [dest / path.relative_to(folder) for path in written]
 
 
-def _write_config(path: Path, module: Any, asked: ConvertOptions) -> list[Path]:
+def _settle_config(path: Path, module: Any, asked: ConvertOptions) -> list[Path]:
     """The source's copy stays, unless the module was built otherwise. Returns the file if it is new."""
     if not path.exists():
         module.config.to_json_file(path)
@@ -111,7 +110,7 @@ def _write_config(path: Path, module: Any, asked: ConvertOptions) -> list[Path]:
 
     published = model_config.read_config(path)
     if (config := changed_config(published, module, dict(asked.model_args))) != published:
-        path.write_text(json.dumps(config, indent=2) + "\n")
+        write_config(path, config)
     return []
 
 

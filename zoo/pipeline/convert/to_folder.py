@@ -40,7 +40,7 @@ def convert_to_folder(origin: Origin, dest: Path, asked: ConvertOptions, result:
             parts.weights, staged / model_files.WEIGHTS, "safetensors", origin.provenance, shard_size=shard_size
         )
         result.checks.append("read back: every tensor has the bytes that were meant")
-        _write(staged / model_files.CONFIG, (json.dumps(config, indent=2) + "\n").encode())
+        write_config(staged / model_files.CONFIG, config)
         for name, path in parts.companions.files.items():
             if model_files.is_stock_weights(path.name):
                 _convert_module(path, (staged / name).with_name(model_files.WEIGHTS), asked)
@@ -96,6 +96,10 @@ def _convert_module(source: Path, dest: Path, asked: ConvertOptions) -> None:
         dest.parent.mkdir(exist_ok=True)
         label = f"{dest.parent.name}/{source.name}"
         writing.save(weights, dest, "safetensors", Provenance(label, weights.paths, asked.for_provenance))
+
+
+def write_config(path: Path, config: Config) -> None:
+    _write(path, (json.dumps(config, indent=2) + "\n").encode())
 
 
 def copy_companion(source: Path, dest: Path) -> None:

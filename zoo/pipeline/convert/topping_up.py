@@ -16,8 +16,10 @@ from zoo.validate.runtimes.eager import EagerRuntime
 
 def topped_up(task: Task, own: Samples) -> Samples:
     """Unless the photographs excite the model more than the user's images: they would then only widen the ranges."""
+    if not isinstance(task.medium, Images):
+        return own
     batch, crops = own.pieces[0], task.shipped("calibration")[0]
-    if not isinstance(task.medium, Images) or 2 * batch.size >= len(crops):
+    if 2 * batch.size >= len(crops):
         return own
     shipped = task.batch_of(crops[batch.size :], batch.kind)
     pairs = list(zip(batch.tensors.values(), shipped.tensors.values(), strict=True))

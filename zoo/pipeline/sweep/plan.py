@@ -36,9 +36,8 @@ def plan(names: Sequence[str], everything: bool, options: Mapping[str, Any]) -> 
     ]
     jobs[0].check_options()
     if not options.get("record"):
-        folder = options.get("tolerances")
-        names = [records.filed_as(registry.record_names(registry.resolve(name)), folder) for name in models]
-        records.warn_of_missing(names, folder, bool(options.get("strict")))
+        record_names = (registry.record_names(registry.resolve(name)) for name in models)
+        records.warn_of_missing(record_names, options.get("tolerances"), bool(options.get("strict")))
     return jobs
 
 

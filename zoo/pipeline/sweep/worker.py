@@ -51,7 +51,7 @@ def identify(job: Job) -> str:
     names, folder = registry.record_names(record), job.options.get("tolerances")
     tolerances = [] if options.get("record") else [path for name in names for path in records.paths(name, folder)]
     if not options.get("record"):  # A result's notes tell of this.
-        options["missing"] = records.missing_from(folder, [records.filed_as(names, folder)])
+        options["missing"] = records.missing_from(folder, [names])
     installed = sorted(f"{package.name}=={package.version}" for package in metadata.distributions())
     packages = (zoo, checkpoints, converters, validate)
     code = [path for package in packages for path in sorted(Path(package.__path__[0]).rglob("*.py"))]

@@ -22,8 +22,8 @@ RECORDED_SEEDS = 3
 
 
 def find(reference: Model, case: Case) -> Record:
-    name = records.filed_as(registry.record_names(reference.record), case.options.tolerances)
-    missing = records.warn_of_missing([name], case.options.tolerances, case.options.strict)
+    names = registry.record_names(reference.record)
+    missing = records.warn_of_missing([names], case.options.tolerances, case.options.strict)
     found = _applying(reference, case)
     return replace(found, note="; ".join(filter(None, (missing, found.note))) or None)
 
