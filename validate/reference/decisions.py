@@ -57,7 +57,8 @@ def kinks(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[flo
 
 def sides(values: torch.Tensor, kink: float) -> torch.Tensor:
     values = values.detach()
-    return (values > kink).view(torch.int8).sub_((values < kink).view(torch.int8))
+    # Inductor in torch 2.11 can't view a bool as another type.
+    return (values > kink).to(torch.int8).sub_((values < kink).to(torch.int8))
 
 
 def winners(name: str, values: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
