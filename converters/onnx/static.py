@@ -15,6 +15,7 @@ from torch.nn import functional
 
 from zoo.converters.onnx.editing import replace_items
 from zoo.converters.onnx.equalize import equalize
+from zoo.converters.onnx.overflow import least_scales
 from zoo.converters.onnx.plan import attributes, make_plan
 from zoo.converters.onnx.ranges import Range, range_before_relu, range_of
 from zoo.converters.onnx.smaller import output_axis, spared_nodes
@@ -113,9 +114,12 @@ class _Quantizer:
         if (input_range := self.ranges.get(node.input[0])) is None:
             inputs, weights, input_range = self._enter_integers(node, inputs, weights)
         groups = attributes(node).get("group", 1)
-        # x86 without VNNI adds two products in 16 bits. Codes around a high zero point are large enough to overflow.
+        # Around a high zero point, any two codes are large enough to overflow, on samples still to come too.
         largest = _SEVEN_BITS if input_range.zero_point > _SAFE_ZERO_POINT else self.largest
         scales = weights.flatten(1).abs().amax(1) / largest
+        channels = 1 if node.op_type == "Conv" else -1
+        safe = least_scales(weights.movedim(channels, -1), inputs.movedim(channels, -1), input_range, groups)
+        scales = scales.maximum(safe)
         float_bias = torch.tensor(self.constants[node.input[2]] if len(node.input) > 2 and node.input[2] else 0.0)
         scales = scales.maximum(float_bias.abs() / input_range.scale / 2**28)
         scales = torch.where(scales > 0, scales.clamp(min=1e-20), scales.max().clamp(min=1e-20))
