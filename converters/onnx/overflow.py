@@ -3,9 +3,9 @@
 import torch
 from torch.nn import functional
 
-from zoo.converters.onnx.ranges import Range
+from zoo.converters.onnx.ranges import LARGEST_CODE, Range
 
-_LARGEST_SUM, _LARGEST_CODE = 2**15 - 1, 255
+_LARGEST_SUM = 2**15 - 1
 
 
 def least_scales(weights: torch.Tensor, inputs: torch.Tensor, input_range: Range, groups: int) -> torch.Tensor:
@@ -19,7 +19,7 @@ def least_scales(weights: torch.Tensor, inputs: torch.Tensor, input_range: Range
     flat = weights.flatten(1)
     pairs = functional.pad(flat, (0, flat.shape[1] % 2)).unflatten(1, (-1, 2))
     if width % 2:  # Pairs then straddle pixels, so assume the worst.
-        together = torch.tensor(2.0 * _LARGEST_CODE)
+        together = torch.tensor(2.0 * LARGEST_CODE)
     else:
         sums = (inputs[..., 0::2] + inputs[..., 1::2]).reshape(-1, groups * width // 2).amax(0)
         together = (sums / input_range.scale + 2 * input_range.zero_point).view(groups, -1)
@@ -27,5 +27,5 @@ def least_scales(weights: torch.Tensor, inputs: torch.Tensor, input_range: Range
     smaller, larger = pairs.abs().aminmax(dim=-1)
     add_up = pairs[..., 0].sign() == pairs[..., 1].sign()
     # At worst, the larger weight meets the largest code, and the smaller one what is left of the two codes' sum.
-    peaks = larger * _LARGEST_CODE + smaller * add_up * (together - _LARGEST_CODE).relu()
+    peaks = larger * LARGEST_CODE + smaller * add_up * (together - LARGEST_CODE).relu()
     return peaks.amax(1) / _LARGEST_SUM

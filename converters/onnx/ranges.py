@@ -6,7 +6,7 @@ import torch
 
 from zoo.errors import BadInput
 
-_CODES = 255
+LARGEST_CODE = 255
 _BINS = 1024
 _CLIPPING_WEIGHT = 4  # Later layers average rounding errors away, but pass on what was cut off a strong feature.
 _USUAL_SPREAD = 0.3  # of the logarithm of a sample's largest value
@@ -24,11 +24,11 @@ class Range:
 
     @classmethod
     def spanning(cls, lowest: float, highest: float) -> "Range":
-        scale = float(torch.tensor(max((highest - lowest) / _CODES, 1e-12), dtype=torch.float32))
+        scale = float(torch.tensor(max((highest - lowest) / LARGEST_CODE, 1e-12), dtype=torch.float32))
         return cls(scale, round(-lowest / scale))
 
     def rounded(self, values: torch.Tensor) -> torch.Tensor:
-        return (values / self.scale).round_().clamp_(-self.zero_point, _CODES - self.zero_point).mul_(self.scale)
+        return (values / self.scale).round_().clamp_(-self.zero_point, LARGEST_CODE - self.zero_point).mul_(self.scale)
 
 
 def range_of(name: str, values: torch.Tensor, is_typical: bool, counted: torch.Tensor | None = None) -> Range:
@@ -46,7 +46,9 @@ def range_of(name: str, values: torch.Tensor, is_typical: bool, counted: torch.T
     shares = 2 ** (torch.arange(-48 if values.ndim == 4 else 0, 25, dtype=torch.float64) / 16)
     below, above = -lowest * shares[:, None], highest * shares[:, None]
     clipping = ((-levels - below).relu().square() @ counts)[:, None] + (levels - above).relu().square() @ counts
-    rounding = (values if counted is None else counted).count_nonzero() * ((below + above.T) / _CODES).square() / 12
+    rounding = (
+        (values if counted is None else counted).count_nonzero() * ((below + above.T) / LARGEST_CODE).square() / 12
+    )
     low, high = divmod(int((_CLIPPING_WEIGHT * clipping + rounding).argmin()), len(shares))
     return Range.spanning(-float(below[low]), float(above[high]))
 
