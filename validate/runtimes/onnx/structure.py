@@ -46,13 +46,17 @@ def is_integer(node: onnx.NodeProto) -> bool:
 
 def narrow_arithmetic(model: onnx.ModelProto) -> str | None:
     """int8, bf16 or fp16. ONNX Runtime may round activations even where only the weights are quantized."""
-    nodes, used = nodes_of(model), used_names(model)
-    if any(map(is_integer, nodes)):
+    if any(map(is_integer, nodes_of(model))):
         return "int8"
-    attributes = [attribute for node in nodes for attribute in node.attribute]
+    types = declared_types(model)
+    return next((name for kind, name in HALVES.items() if kind in types), None)
+
+
+def declared_types(model: onnx.ModelProto) -> set[int]:
+    """Those of the inputs, tensors and casts in use, from which all others follow."""
+    used, attributes = used_names(model), [attribute for node in nodes_of(model) for attribute in node.attribute]
     types = {item.i if item.name in TYPE_ATTRIBUTES else item.t.data_type for item in attributes}
     types |= {
         held.data_type for body in bodies_of(model) for held in getattr(body, "initializer", ()) if held.name in used
     }
-    types |= {item.type.tensor_type.elem_type for item in model.graph.input if item.name in used}
-    return next((name for kind, name in HALVES.items() if kind in types), None)
+    return types | {item.type.tensor_type.elem_type for item in model.graph.input if item.name in used}
