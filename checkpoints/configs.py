@@ -8,6 +8,7 @@ from zoo.checkpoints import json_text, limits
 from zoo.checkpoints.checkpoint import Checkpoint
 from zoo.checkpoints.paths import in_any_case
 from zoo.errors import BadInput, brief
+from zoo.redaction import public_config
 
 QUANTIZATION, ADAPTER = "quantization_config", "adapter_config"
 Config = dict[str, Any]
@@ -48,7 +49,7 @@ def attach(checkpoint: Checkpoint, folder: Path) -> None:
                 config |= found
                 used.append(file)
         if config.keys() - {"transposed"}:
-            checkpoint.metadata[QUANTIZATION] = json.dumps(config)
+            checkpoint.metadata[QUANTIZATION] = json.dumps(public_config(config))
         else:
             used = []
     file = in_any_case(folder, _ADAPTER_FILE)
@@ -56,7 +57,7 @@ def attach(checkpoint: Checkpoint, folder: Path) -> None:
         path.name.lower().startswith("adapter_model") for path in checkpoint.paths[:1]
     )
     if ADAPTER not in checkpoint.metadata and is_its_file and file.is_file():
-        checkpoint.metadata[ADAPTER] = json.dumps(dict(read_json(file)))
+        checkpoint.metadata[ADAPTER] = json.dumps(public_config(dict(read_json(file))))
         used.append(file)
     checkpoint.files += [open(file, "rb") for file in used]  # noqa: SIM115
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from zoo.redaction import Redactor
 from zoo.tasks.figures import Figure, shown
 
 PASSED, FAILED, NOT_RUN = "passed", "failed", "not run"
@@ -134,6 +135,7 @@ class Report:
     task: str | None = None
     quality: list[Figure] = field(default_factory=list)  # of a lossy candidate, in the task's terms
     positions: list[PositionResult] = field(default_factory=list)
+    why_on_the_cpu: str | None = None  # where --device auto chose it
 
     @property
     def failed_checks(self) -> list[Check]:
@@ -150,6 +152,11 @@ class Report:
 
     @property
     def summary(self) -> str:
+        text = self._verdict
+        return f"{text.removesuffix('.')}. It ran on the CPU: {self.why_on_the_cpu}." if self.why_on_the_cpu else text
+
+    @property
+    def _verdict(self) -> str:
         if self.passed:
             count, skipped = (sum(check.status == status for check in self.checks) for status in (PASSED, NOT_RUN))
             text = f"passed: {count} check{'s' * (count != 1)}" + (f", and {skipped} not run" if skipped else "")
@@ -172,7 +179,8 @@ class Report:
         return text
 
     def to_dict(self) -> dict[str, Any]:
-        return {"passed": self.passed, "summary": self.summary, **asdict(self)}
+        """For publishing, so without credentials and this machine's folders."""
+        return dict(Redactor()({"passed": self.passed, "summary": self.summary, **asdict(self)}))
 
 
 FLOORED = ("dB", "share", "cosine")

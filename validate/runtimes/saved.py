@@ -16,6 +16,7 @@ from zoo.errors import BadInput, blaming
 from zoo.models import sources
 from zoo.models.batch import Batch
 from zoo.models.torch_state import from_torch, to_torch
+from zoo.redaction import Redactor
 from zoo.validate.reference.decisions import Decision
 from zoo.validate.reports.report import Check, LayerResult, Unchecked
 from zoo.validate.runtimes.base import Observation, Runtime, Setup, Tensors, Watch
@@ -91,7 +92,7 @@ class SavedRuntime(Runtime):
         raise BadInput("a saved run can't be run again")
 
 
-def save(path: Path, saved: SavedRun) -> None:
+def save(path: Path, saved: SavedRun, redactor: Redactor) -> None:
     settings = saved.settings
     tensors: dict[str, torch.Tensor] = {}
 
@@ -120,11 +121,15 @@ def save(path: Path, saved: SavedRun) -> None:
             "channels_last": watch.channels_last,
         }
 
-    described = {"version": VERSION, "settings": asdict(settings), "batch": stored("batch", vars(saved.batch))}
+    described = {
+        "version": VERSION,
+        "settings": redactor(asdict(settings)),
+        "batch": stored("batch", vars(saved.batch)),
+    }
     described["own_weights"] = stored("own_weights", saved.own_weights)
     described["decoded"] = stored("decoded", saved.decoded)
     described["runs"] = {stage: stored_stage(stage, *seen) for stage, seen in saved.runs.items()}
-    described["checks"], described["unchecked"] = (list(map(asdict, rows)) for rows in (saved.checks, saved.unchecked))
+    described |= redactor({"checks": list(map(asdict, saved.checks)), "unchecked": list(map(asdict, saved.unchecked))})
     checkpoint = Checkpoint({name: from_torch(tensor) for name, tensor in tensors.items()})
     text = json.dumps(described)
     checkpoint.metadata = {_KEY: text, f"{_KEY}_digest": _digest(text, checkpoint)}

@@ -12,12 +12,14 @@ from zoo import progress
 from zoo.errors import Unavailable
 from zoo.escaping import one_line, printable
 from zoo.plain import to_json
+from zoo.redaction import Redactor
 
 _BEFORE_A_VERDICT = re.compile(r"\n(?=(passed|FAILED|same|different|wrote|error|warning)\b)")
 _GREEN, _RED, _YELLOW = "1;32", "1;31", "33"
 _COLOURS = dict.fromkeys(("passed", "same", "wrote"), _GREEN) | dict.fromkeys(("FAILED", "different", "error"), _RED)
 _COLOURS |= {"warning": _YELLOW, "not run": _YELLOW}
 _results: TextIO | None = None
+_redactor = Redactor()
 
 
 class _Forgiving(io.FileIO):
@@ -37,6 +39,11 @@ def prepare_streams() -> None:
     stdout.reconfigure(errors="backslashreplace")
     stderr = _Forgiving(2, "w", closefd=False)
     sys.stdout, sys.stderr = stdout, io.TextIOWrapper(stderr, stdout.encoding, "backslashreplace", write_through=True)
+
+
+def keep_secrets_of(arguments: Sequence[str]) -> None:
+    global _redactor
+    _redactor = Redactor(arguments)
 
 
 def drop_unwritten() -> None:
@@ -77,6 +84,7 @@ def say_lines(lines: Iterable[str]) -> None:
 
 def say_to_stderr(text: str) -> None:
     """Errors take several lines, some to be copied. None of them may pass for a verdict or another message."""
+    text = _redactor.for_the_terminal(text)
     with progress.out_of_the_way():
         print(_with_colour(_BEFORE_A_VERDICT.sub(r"\\n", printable(text)), sys.stderr), file=sys.stderr, flush=True)
 
@@ -93,7 +101,7 @@ def say_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
 
 def say_json(payload: Mapping[str, Any]) -> None:
-    _write(to_json(payload))
+    _print(to_json(_redactor(payload)))
 
 
 def _with_colour(text: str, stream: TextIO) -> str:
@@ -104,6 +112,10 @@ def _with_colour(text: str, stream: TextIO) -> str:
 
 
 def _write(text: str) -> None:
+    _print(_redactor.for_the_terminal(text))
+
+
+def _print(text: str) -> None:
     try:
         with progress.out_of_the_way():
             print(text, file=_results or sys.stdout, flush=True)

@@ -5,7 +5,7 @@ import shlex
 import sys
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from zoo.errors import ZooError
 from zoo.flags import default_of, spelled
 from zoo.options import ValidateOptions
 from zoo.plain import finite
+from zoo.redaction import Redactor, public_arguments
 from zoo.validate.reports.report import Report
 
 Result = dict[str, Any]  # a report's dictionary, with the job's command and duration; or an error in its place
@@ -33,7 +34,8 @@ class Job:
         return {name: self.options.get(name, _DEFAULTS[name]) for name in ("device", "precision", "executor")}
 
     @property
-    def command(self) -> str:
+    def words(self) -> list[str]:
+        """The command line that runs it, with its secrets."""
         words = ["zoo", "validate", self.model]
         for name, value in self.options.items():
             flag = spelled(ValidateOptions, name)
@@ -44,7 +46,18 @@ class Job:
             elif value is not None and value is not False and value != _DEFAULTS.get(name):
                 text = ",".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
                 words += [flag] if value is True else [flag, text]
-        return shlex.join(words)
+        return words
+
+    @property
+    def redactor(self) -> Redactor:
+        return Redactor(self.words, self.options.get("model_args"))
+
+    @property
+    def command(self) -> str:
+        """As it is published."""
+        hidden = {"model_args": public_arguments(self.options.get("model_args") or {})}
+        words, names = Job(self.model, {**self.options, **hidden}).words, self.options.get("output", ())
+        return shlex.join(word if word in names else self.redactor(word) for word in words)
 
     def check_options(self) -> None:
         ValidateOptions(**self.options)
@@ -58,13 +71,15 @@ class Job:
 
         return validate_model(self.model, **self.options)
 
-    def result(self, report: Report, seconds: float) -> Result:
-        ran = {"error": None, "job": self.settings, "command": self.command, "seconds": round(seconds, 1)}
-        return dict(finite(report.to_dict())) | ran
+    def result(self, report: Report, seconds: float, **outcome: Any) -> Result:
+        """All that the reports and a sweep's files hold of a job comes from here."""
+        found = {"passed": report.passed, "summary": report.summary, **asdict(report), "error": None, **outcome}
+        ran = {"job": self.settings, "command": self.command, "seconds": round(seconds, 1)}
+        return dict(self.redactor(finite(found))) | ran | {"written": self.redactor(report.written)}
 
     def failure(self, message: str, exit_status: int, seconds: float = 0.0) -> Result:
         outcome = {"summary": f"FAILED: {message}", "error": message, "exit_status": exit_status}
-        return self.result(Report(self.model, **self.settings), seconds) | outcome
+        return self.result(Report(self.model, **self.settings), seconds, **outcome)
 
 
 def run_and_report(job: Job, out: str | None) -> Report:

@@ -24,6 +24,4 @@ def heading_of(reference: Model, case: Case, environment: dict[str, object] | No
         return report
     with devices.arithmetic(runtime.device, runtime.precision, options.algorithms) as flags:
         report.environment = devices.environment(runtime.device) | (flags if runtime.device.type == "cuda" else {})
-    if options.device == "auto" and (reason := devices.why_no_gpu()):
-        report.notes.append(f"--device auto chose the CPU: {reason}")
     return report
