@@ -9,13 +9,16 @@ from zoo.checkpoints.digest import fingerprint
 from zoo.checkpoints.dtypes import DTYPES, QSCHEMES
 from zoo.checkpoints.tensor import Quantization, Tensor
 from zoo.errors import BadInput
+from zoo.redaction import Redactor, public_arguments
 
 VERSION = 1
 Note = dict[str, Any]
 
 
 def dumps(note: Note, provenance: dict[str, Any] | None) -> str:
-    return json.dumps({"version": VERSION, "provenance": provenance, **note}, separators=(",", ":"))
+    if provenance and (arguments := provenance.get("options", {}).get("model_args")):
+        provenance = provenance | {"options": provenance["options"] | {"model_args": public_arguments(arguments)}}
+    return json.dumps({"version": VERSION, "provenance": Redactor()(provenance), **note}, separators=(",", ":"))
 
 
 def loads(text: str | bytes) -> Note:
@@ -37,10 +40,10 @@ def flatten(checkpoint: Checkpoint, drop_tied: bool) -> tuple[dict[str, Tensor],
         if name in dropped:
             continue
         scaling = tensor.quantization
-        arrays[name] = tensor.codes() if scaling else tensor
+        arrays[name] = _STOPS_LOADERS if scaling else tensor
         if scaling:
             quantized[name] = {"axis": scaling.axis}
-            for role, part in (("scale", scaling.scale), ("zero_point", scaling.zero_point)):
+            for role, part in (("codes", tensor.codes()), ("scale", scaling.scale), ("zero_point", scaling.zero_point)):
                 part_name = f"{name}.q_{role}"
                 while part_name in checkpoint:
                     part_name += "_"
@@ -56,11 +59,12 @@ def restore(arrays: dict[str, Tensor], note: Note) -> Checkpoint:
     """Other tools edit files and keep their metadata, so a note never hides or replaces an array that is there."""
     tensors = dict(arrays)
     for name, parts in note.get("quantized", {}).items():
-        if name in tensors:
-            if missing := [parts[role] for role in ("scale", "zero_point") if parts[role] not in tensors]:
+        codes = parts.get("codes", name)  # Version 1 kept them under the weight's name.
+        if name in tensors and (codes == name or not tensors[name].size):
+            if missing := [part for part in (codes, parts["scale"], parts["zero_point"]) if part not in tensors]:
                 raise BadInput(f"the quantized tensor {name!r} has lost {missing[0]!r}")
             scaling = Quantization(tensors.pop(parts["scale"]), tensors.pop(parts["zero_point"]), parts["axis"])
-            tensors[name] = tensors[name].quantized(scaling)
+            tensors[name] = (tensors[name] if codes == name else tensors.pop(codes)).quantized(scaling)
     retie(tensors, note.get("ties", []), restore_dropped="entries" in note)
     entries = {key: _rebuild(key, shape, tensors, 0) for key, shape in note.get("entries", {}).items()}
     modules = checked_module_metadata(note.get("module_metadata"))
