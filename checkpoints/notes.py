@@ -11,19 +11,22 @@ from zoo.checkpoints.tensor import Quantization, Tensor
 from zoo.errors import BadInput
 from zoo.redaction import Redactor, public_arguments
 
-VERSION = 1
+VERSION = 2
 Note = dict[str, Any]
+# Loaders cast whatever has a weight's name and shape, and only log a missing one. A wrong shape makes them raise.
+_STOPS_LOADERS = Tensor.of_bytes("float32", (0,), b"")
 
 
 def dumps(note: Note, provenance: dict[str, Any] | None) -> str:
     if provenance and (arguments := provenance.get("options", {}).get("model_args")):
         provenance = provenance | {"options": provenance["options"] | {"model_args": public_arguments(arguments)}}
-    return json.dumps({"version": VERSION, "provenance": Redactor()(provenance), **note}, separators=(",", ":"))
+    version = VERSION if "quantized" in note else 1  # Version 2 changed nothing else.
+    return json.dumps({"version": version, "provenance": Redactor()(provenance), **note}, separators=(",", ":"))
 
 
 def loads(text: str | bytes) -> Note:
     note = json_text.loads(text, "note")
-    if note["version"] != VERSION:
+    if note["version"] not in range(1, VERSION + 1):
         raise BadInput(f"it was written in version {note['version']} of zoo's format: upgrade zoo to read it")
     if not isinstance(note.get("provenance"), dict | None):
         raise ValueError("the provenance is not an object")
