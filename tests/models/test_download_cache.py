@@ -1,9 +1,11 @@
 """Downloads from a server on 127.0.0.1 whose files change, break off and ask for patience."""
 
+import gzip
 import hashlib
 import json
 import threading
 import time
+import zlib
 from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -38,11 +40,15 @@ class Handler(BaseHTTPRequestHandler):
         habits = habits if habits.get("only", name) == name else {}
         body = server.files.get(name)
         if body is None or "status" in habits:
-            return self.answer(habits.get("status", 404), {"Retry-After": habits.get("wait")})
+            return self.answer(habits.get("status", 404), {"Retry-After": habits.get("wait")}, habits.get("says", b""))
         tag = habits.get("tag", "{}").format(f'"{hashlib.md5(body).hexdigest()}"') or None
         if tag and self.headers["If-None-Match"] == tag:
             return self.answer(304, {})
-        start, headers = 0, {"ETag": tag}
+        start, headers = (
+            0,
+            {"ETag": tag, "Content-Encoding": habits.get("coding"), "Cache-Control": habits.get("cache")},
+        )
+        body = habits.get("pack", bytes)(body)
         is_same = self.headers["If-Range"] in (tag, None) or habits.get("careless")
         if self.headers["Range"] and habits.get("ranges", True) and is_same:
             start = int(self.headers["Range"][6:-1])
@@ -93,14 +99,62 @@ def test_a_cut_download_of_no_stated_size_never_replaces_the_good_copy(server, f
     assert download.download(server.url).read_bytes() == newer
 
 
-@pytest.mark.parametrize("cut", [None, 300])
-def test_an_earlier_releases_copy_is_kept_only_if_it_is_whole(server, cut):
-    path, body = download.cache_path(server.url), weights(1)
-    path.parent.mkdir(parents=True)
-    path.write_bytes(body[:cut])
-    path.with_name(".etag").write_text(f'{download.sha256_of(path)} "{hashlib.md5(body).hexdigest()}"')
-    assert values_at(server.url) == {"w": [1]}
-    assert [status for status, *_ in server.log] == [200 if cut else 304]
+GZIP = {"coding": "gzip", "pack": lambda body: gzip.compress(body, 0, mtime=0)}
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+@pytest.mark.parametrize("breaks", [{}, {"cut": 1500}, {"cut": 1500, "framing": "none"}])
+@pytest.mark.parametrize("coding", [GZIP, GZIP | {"coding": "X-GZIP"}, {"coding": "deflate", "pack": zlib.compress}])
+def test_what_the_server_compresses_is_unpacked(server, coding, breaks, pinned):
+    server.habits = coding | breaks
+    pin = f"#sha256={hashlib.sha256(weights(1)).hexdigest()}" * pinned
+    assert download.download(server.url + pin).read_bytes() == weights(1)
+    assert sum(size for _, size, _ in server.log) == len(coding["pack"](weights(1)))
+
+
+def test_a_retry_never_joins_packed_bytes_to_plain_ones(server):
+    server.script = [GZIP | {"cut": 2000, "framing": "none"}]
+    assert download.download(server.url).read_bytes() == weights(1)
+
+
+def test_a_gz_file_that_is_labelled_as_encoded_keeps_its_own_hash(server):
+    server.habits = GZIP
+    assert values_at(f"{server.url}#sha256={hashlib.sha256(GZIP['pack'](weights(1))).hexdigest()}") == {"w": [1]}
+
+
+@pytest.mark.parametrize(("coding", "words"), [("gzip", "damaged"), ("br", "compresses it with br")])
+def test_a_body_that_cannot_be_unpacked_is_never_kept(server, coding, words):
+    server.habits = {"coding": coding}
+    with pytest.raises(zoo.ZooError, match=words):
+        download.download(server.url)
+    assert not download.cache_path(server.url).exists()
+
+
+@pytest.mark.parametrize(
+    "says",
+    [
+        b"<Error><Code>Denied</Code><Message>Request has expired</Message><Key>AKIA77</Key></Error>",
+        b"<html><head><style>p{}</style></head><p>Request has\n expired for SECRET99</p>",
+        b'{"error": "Request has expired"}',
+    ],
+)
+def test_a_refusal_comes_with_the_servers_reason_and_no_secret(server, says):
+    server.habits = {"status": 403, "says": says}
+    with pytest.raises(zoo.BadInput, match=r"403 Forbidden .*Request has expired") as caught:
+        download.download(server.url + "?token=SECRET99")
+    assert not any(word in str(caught.value) for word in ("SECRET99", "AKIA77", "p{}"))
+
+
+@pytest.mark.parametrize("known_by", ["a change", "the server's word"])
+def test_offline_a_copy_of_a_url_that_moves_is_not_used(server, known_by):
+    server.habits = {} if known_by == "a change" else {"cache": "no-cache"}
+    download.download(server.url)
+    if known_by == "a change":
+        server.files["m"] = weights(2)
+        download.download(server.url)
+    server.go_away()
+    with pytest.raises(zoo.Unavailable, match="may be out of date"):
+        download.download(server.url)
 
 
 @pytest.mark.parametrize("trouble", [{"cut": 99, "ranges": False}, {"cut": 99, "tag": ""}, {"status": 503}])
@@ -170,6 +224,18 @@ def test_an_index_brings_its_shards_and_keeps_them_current(server, index):
     server.files["v/part 1.safetensors"], server.log = weights(2, "a"), []
     assert values_at(index) == {"a": [2], "b": [1]}
     assert sorted(status for status, *_ in server.log) == [200, 304, 304]
+
+
+def test_a_hash_pins_the_shards_too(server, index, monkeypatch):
+    pinned = f"{index}#sha256={hashlib.sha256(server.files['v/m.index.json']).hexdigest()}"
+    with pytest.raises(zoo.BadInput, match="not covered") as caught:
+        download.download(pinned)
+    pinned += "," + str(caught.value).rpartition(",")[2]
+    server.files["v/part 1.safetensors"], server.log = weights(2, "a"), []
+    assert values_at(pinned) == {"a": [1], "b": [1]} and not server.log
+    monkeypatch.setenv("ZOO_CACHE", "another")
+    with pytest.raises(zoo.BadInput, match="were replaced"):
+        download.download(pinned)
 
 
 def test_a_set_that_is_half_renewed_is_never_used(server, index):

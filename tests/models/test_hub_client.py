@@ -10,7 +10,7 @@ import pytest
 from huggingface_hub import constants
 
 import zoo
-from zoo.models import hub
+from zoo.models import companions, hub, registry
 from zoo.models.records import HubFile
 
 COMMIT = "c" * 40
@@ -28,9 +28,10 @@ def served(monkeypatch, tmp_path):
                 listed = [{"type": "file", "path": name, "size": 1, "oid": "0" * 40} for name in listening.files]
                 body = json.dumps(listed if "/tree/" in self.path else {"id": REPO.repo, "sha": COMMIT}).encode()
             if listening.gated:
-                body, code = None, "GatedRepo"
+                body, code = None, listening.code
             self.send_response(listening.gated or (404 if body is None else 200))
             self.send_header("X-Repo-Commit", COMMIT)
+            self.send_header("X-Error-Message", "This token may not read it")
             self.send_header(*(("X-Error-Code", code) if body is None else ("ETag", hashlib.sha1(body).hexdigest())))
             self.send_header("Content-Length", str(len(body or b"")))
             self.end_headers()
@@ -51,7 +52,7 @@ def served(monkeypatch, tmp_path):
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        listening.files, listening.gated = {}, None
+        listening.files, listening.gated, listening.code = {}, None, "GatedRepo"
         listening.go_offline = lambda: monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
         threading.Thread(target=listening.serve_forever, args=(0.01,), daemon=True).start()
         yield listening
@@ -115,3 +116,30 @@ def test_a_broken_set_of_shards_is_bad_input(served, index, words):
     served.files = {"model.safetensors.index.json": index}
     with pytest.raises(zoo.BadInput, match=words):
         hub.fetch_weights(REPO)
+
+
+def test_another_refusal_comes_with_the_hubs_reason(served):
+    served.gated, served.code = 403, "Forbidden"
+    with pytest.raises(zoo.Unavailable, match="403 Forbidden: This token may not read it"):
+        hub.fetch_weights(REPO)
+
+
+def test_offline_a_writer_is_never_given_only_some_of_a_repos_files(served, cli):
+    served.files = {"config.json": b"{}", "tokenizer.json": b"{}", "model.safetensors": b"1"}
+    record = registry.resolve(f"hf:{REPO.repo}")
+    huggingface_hub.hf_hub_download(REPO.repo, "config.json")
+    served.go_offline()
+    with pytest.raises(zoo.Unavailable, match="zoo pull"):
+        companions.companion_files(record)
+    constants.HF_HUB_OFFLINE = False
+    assert cli("pull", record.name).status == 0
+    served.go_offline()
+    assert list(companions.companion_files(record)) == ["config.json", "tokenizer.json"]
+
+
+@pytest.mark.parametrize("name", [name for name, record in registry.REGISTRY.items() if record.library == "hf"])
+def test_a_registry_models_repo_is_at_its_pinned_revision(name):
+    pinned = registry.REGISTRY[name].weights
+    for spelling in (pinned.repo, pinned.repo.upper(), f"{pinned.repo}@{pinned.revision}"):
+        assert registry.resolve(f"hf:{spelling}").weights == pinned
+    assert registry.resolve(f"hf:{pinned.repo}@main").weights == HubFile(pinned.repo, "main")

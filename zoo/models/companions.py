@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
 from zoo.checkpoints import model_files
-from zoo.errors import BadInput, warn
+from zoo.errors import BadInput, Unavailable
 from zoo.models.records import HubFile, ModelRecord
 
 _LICENCE = re.compile(r"(licen[cs]e|notice|use_policy)(\.(txt|md))?", re.I)  # Most licences ask to go with a copy.
@@ -18,25 +18,26 @@ class Companions:
     others: list[str]  # all else that the source holds, its weights included
 
 
-def companion_files(record: ModelRecord) -> dict[str, Path]:
+def companion_files(record: ModelRecord, or_cached: bool = False) -> dict[str, Path]:
     """Every file but the main weights. A sentence-transformers module's own weights are among them."""
-    return companions_of(record).files
+    return companions_of(record, or_cached).files
 
 
-def companions_of(record: ModelRecord) -> Companions:
+def companions_of(record: ModelRecord, or_cached: bool = False) -> Companions:
+    """`or_cached` is for a caller that lists what it lacks as unchecked. A writer would leave it out unseen."""
     if record.library != "hf":
         return Companions({}, [])
     if (folder := Path(record.architecture)).is_dir():
         return companions_in(folder)
     assert isinstance(record.weights, HubFile)
-    return _on_the_hub(record.weights)
+    return _on_the_hub(record.weights, or_cached)
 
 
 def companions_in(folder: Path) -> Companions:
     return _chosen(_names_in(folder), folder.joinpath)
 
 
-def _on_the_hub(weights: HubFile) -> Companions:
+def _on_the_hub(weights: HubFile, or_cached: bool) -> Companions:
     import huggingface_hub
 
     from zoo.models import hub
@@ -49,8 +50,12 @@ def _on_the_hub(weights: HubFile) -> Companions:
         try:
             names = [file.path for file in huggingface_hub.get_cached_repo_tree(repo, revision=commit)]
         except huggingface_hub.errors.CachedRepoTreeNotFoundError:
+            if not or_cached:
+                raise Unavailable(
+                    f"the hub can't be asked which files {repo} has, and the cache may lack its tokenizer or a config. "
+                    f"Run `zoo pull hf:{repo}` online, or to use only what is cached, give the folder {snapshot}"
+                ) from None
             names = _names_in(snapshot)
-            warn(f"the hub can't be asked which files {repo} has, so only those in the cache are used")
     return _chosen(names, lambda name: hub.fetch(HubFile(repo, commit, filename=name)))
 
 

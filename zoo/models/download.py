@@ -19,6 +19,8 @@ from zoo.checkpoints.paths import Missing
 from zoo.checkpoints.pickles.weights import SeveralSets
 from zoo.checkpoints.regions import FileRegion
 from zoo.errors import BadInput, Unavailable, warn
+from zoo.models.sources import label
+from zoo.redaction import Redactor
 
 if TYPE_CHECKING:
     from httpx2 import Client
@@ -35,12 +37,6 @@ def cache_folder() -> Path:
     return Path(os.environ.get("ZOO_CACHE") or user_cache_path("zoo"))
 
 
-def public_form(url: str) -> str:
-    """Without the password and query, which may be secrets."""
-    parts = urlsplit(url)
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
-
-
 def cache_path(url: str) -> Path:
     name = re.sub(r"[^\w.-]", "_", unquote(urlsplit(url).path.rpartition("/")[2]))[-100:]
     name = name.encode()[-255:].decode(errors="ignore").lstrip(".")
@@ -53,23 +49,23 @@ def sha256_of(path: Path) -> str:
 
 
 def download(url: str, sha256: str | None = None) -> Path:
-    """`sha256` may be the start of the hash. A URL that ends in #sha256=HEX gives its own."""
+    """`sha256` may be the start of the hash. A URL may end in #sha256=HEX, and ,HEX for the files that it names."""
     try:
-        sha256 = sha256 or _hash_in_fragment(url)
-        path = cache_path(url)
+        own, _, of_the_others = _hashes_in_fragment(url).partition(",")
+        path = cache_path(url[: -len(of_the_others) - 1] if of_the_others else url)
     except ValueError as error:
-        raise BadInput(f"that is not a valid URL: {error}") from None
+        raise BadInput(f"that is not a valid URL: {Redactor([url]).message(str(error))}") from None
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_name(".lock")):
-        _Entry(url, path, sha256).bring_up_to_date()
+        _Entry(url, path, sha256 or own or None, of_the_others).bring_up_to_date()
     return path
 
 
-def _hash_in_fragment(url: str) -> str | None:
+def _hashes_in_fragment(url: str) -> str:
     fragment = urlsplit(url).fragment.lower()
     if not fragment.startswith("sha256="):
-        return None
-    if not re.fullmatch(r"sha256=[0-9a-f]{8,64}", fragment):
+        return ""
+    if not re.fullmatch(r"sha256=[0-9a-f]{8,64}(,[0-9a-f]{8,64})?", fragment):
         raise BadInput("#sha256= takes the file's hash, or at least its first 8 hex digits")
     return fragment.removeprefix("sha256=")
 
@@ -80,17 +76,18 @@ class _Held:
 
     files: dict[str, dict[str, str]] = field(default_factory=dict)  # by name: `sha256`, and `etag` if it can be trusted
     settled: bool = False  # They are whole, belong together, and the server has offered nothing newer.
+    moves: bool = False  # The content has changed before, or the server says that it may.
 
 
 class _Entry:
-    def __init__(self, url: str, path: Path, sha256: str | None) -> None:
-        self.url, self.path, self.sha256 = url, path, sha256
+    def __init__(self, url: str, path: Path, sha256: str | None, of_the_others: str) -> None:
+        self.url, self.path, self.sha256, self.of_the_others = url, path, sha256, of_the_others
         self.record = path.with_name(".held.json")
         self.held = self._read_record()
 
     def bring_up_to_date(self) -> None:
         pinned = bool(self.sha256 and self.path.exists() and sha256_of(self.path).startswith(self.sha256))
-        if pinned and self.held.settled and not self._others():
+        if pinned and self.held.settled and self._others_are_pinned():
             return
         from zoo.models import transfer
 
@@ -105,16 +102,32 @@ class _Entry:
                     for current in missing:
                         self._refresh(client, current)
         except transfer.Failed as failure:
-            shown, usable = public_form(self._url_of(current)), self.path.exists() and (pinned or not self.sha256)
-            if not (isinstance(failure, transfer.Unreachable) and usable and self.held.settled and self._intact()):
+            shown, usable = label(self._url_of(current)), self.path.exists() and (pinned or not self.sha256)
+            is_current = usable and not self.sha256 and self.held.settled and not self.held.moves
+            if not (isinstance(failure, transfer.Unreachable) and is_current and self._intact()):
                 earlier = f", such as the earlier copy, which may be out of date: {self.path}" if usable else "."
                 raise Unavailable(
                     f"can't download {shown}: {failure}. Check the network, or give a local file{earlier}"
                 ) from None
             warn(f"{shown} can't be reached ({failure}), so the copy downloaded earlier is used")
         self._note(settled=True)
-        if self.sha256 and self._others():
-            warn(f"{public_form(self.url)}: the hash covers this file alone, not those that it names")
+        if self.sha256 and not self._others_are_pinned():
+            why = "have another hash: they were replaced" if self.of_the_others else "are not covered by its hash"
+            raise BadInput(
+                f"{label(self.url)}: the files that it names {why}. "
+                f"To pin them as they are now, end the URL in #sha256={self.sha256},{self._hash_of_the_others()}"
+            )
+
+    def _others_are_pinned(self) -> bool:
+        if not (others := self._others()):
+            return not self.of_the_others
+        is_known = bool(self.of_the_others) and self._hash_of_the_others().startswith(self.of_the_others)
+        return is_known and all(map(self._is_intact, others))
+
+    def _hash_of_the_others(self) -> str:
+        """That of what sha256sum prints for them."""
+        lines = (f"{self.held.files[name]['sha256']}  {name}\n" for name in sorted(self._others()))
+        return hashlib.sha256("".join(lines).encode()).hexdigest()
 
     def _refresh(self, client: "Client", name: str) -> None:
         """Without a hash, only the server can say whether the cached copy is current."""
@@ -123,33 +136,34 @@ class _Entry:
         path, url, known = self.path.parent / name, self._url_of(name), self.held.files.get(name, {})
         sha256 = self.sha256 if path == self.path else None
 
+        def has_pinned_hash(staged: Path) -> bool:
+            return sha256_of(staged).startswith(str(sha256))
+
         def check_unsized(staged: Path) -> None:
-            if sha256 and sha256_of(staged).startswith(sha256):
-                return
             if reason := _why_not_whole(staged):
                 raise transfer.Failed(f"the server states no size, and what it sent seems cut short ({reason})")
 
         tag = known["etag"] if "etag" in known and not sha256 and self._is_intact(name) else None
         if name.startswith("."):  # It could take the place of the cache's own files.
-            raise BadInput(f"{public_form(self.url)} names the hidden file {name!r}. Download the set yourself.")
+            raise BadInput(f"{label(self.url)} names the hidden file {name!r}. Download the set yourself.")
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic.staging(path) as folder:
-            staged = folder / path.name
-            moving = transfer.Transfer(
-                client, url, staged, tag, lambda: self._note(settled=False), check_unsized, bool(sha256)
-            )
+            staged, pin = folder / path.name, has_pinned_hash if sha256 else None
+            moving = transfer.Transfer(client, url, staged, tag, lambda: self._note(settled=False), check_unsized, pin)
             try:
                 if not moving.run(RETRY_PAUSES):
                     return
                 digest = sha256_of(staged)
                 _approve(staged, digest, sha256, is_checkpoint=path == self.path)
             except BadInput as error:
-                raise BadInput(f"{public_form(url)}: {error}") from None
+                raise BadInput(f"{label(url)}: {error}") from None
             if path == self.path and digest != known.get("sha256"):
                 for other in self._others():
                     (self.path.parent / other).unlink(missing_ok=True)
                     del self.held.files[other]
             atomic.publish(staged, path)
+        asks_to_be_checked = re.search(r"no-cache|no-store|must-revalidate", moving.version.get("Cache-Control", ""))
+        self.held.moves |= bool(asks_to_be_checked) or known.get("sha256", digest) != digest
         self.held.files[name] = {"sha256": digest}
         if "ETag" in moving.version and (moving.size is not None or reading.format_of(path) not in _WITHOUT_AN_END):
             self.held.files[name]["etag"] = moving.version["ETag"]
@@ -184,21 +198,11 @@ class _Entry:
 
     def _write_record(self) -> None:
         atomic.write_text(self.record, json.dumps(asdict(self.held)))
-        self.path.with_name(".etag").unlink(missing_ok=True)
 
     def _read_record(self) -> _Held:
-        if self.record.exists():
-            with suppress(ValueError, TypeError):
-                return _Held(**json.loads(self.record.read_bytes()))
-            return _Held()
-        # Earlier releases kept a hash and a tag for one file, and let a file in that was cut short.
-        if not self.path.exists() or (not self.sha256 and _why_not_whole(self.path)):
-            return _Held()
-        held = _Held(settled=not _missing_beside(self.path))
-        if (tag_file := self.path.with_name(".etag")).exists():
-            digest, _, tag = tag_file.read_text().partition(" ")
-            held.files[self.path.name] = {"sha256": digest, "etag": tag}
-        return held
+        with suppress(FileNotFoundError, ValueError, TypeError):
+            return _Held(**json.loads(self.record.read_bytes()))
+        return _Held()
 
 
 def _approve(staged: Path, digest: str, sha256: str | None, is_checkpoint: bool) -> None:

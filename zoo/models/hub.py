@@ -16,6 +16,7 @@ from zoo.checkpoints.paths import INDEX_SUFFIX
 from zoo.errors import BadInput, Unavailable, ZooError, brief
 from zoo.models.download import sha256_of
 from zoo.models.records import HubFile
+from zoo.models.transfer import reason_given
 
 _WEIGHT_FILES = (
     "model.safetensors",
@@ -112,6 +113,8 @@ def hub_errors(repo: str, filename: str) -> Iterator[None]:
     except ZooError:
         raise
     except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled) as error:
+        if isinstance(error.__cause__, errors.HfHubHTTPError):
+            _pass_on_refusal(error.__cause__, repo, filename)
         raise NotCached(
             f"{repo}/{filename} is not in the cache, and the hub can't be reached or refuses it. "
             "Check the name, the network and HF_HUB_OFFLINE."
@@ -130,4 +133,13 @@ def hub_errors(repo: str, filename: str) -> Iterator[None]:
             f"the hub has no repo or revision {repo}, or it needs a token (`hf auth login`): {brief(error)}"
         ) from error
     except Exception as error:
+        if isinstance(error, errors.HfHubHTTPError):
+            _pass_on_refusal(error, repo, filename)
         raise Unavailable(f"can't download {repo}/{filename}: {brief(error)}") from error
+
+
+def _pass_on_refusal(error: errors.HfHubHTTPError, repo: str, filename: str) -> None:
+    """The client reports a token without the permission, or a proxy's refusal, as a broken connection."""
+    if error.response.status_code == 403:
+        reason = reason_given(error.response) or "it gives no reason"
+        raise Unavailable(f"the hub refuses {repo}/{filename} with 403 Forbidden: {reason}") from error

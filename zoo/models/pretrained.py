@@ -55,9 +55,8 @@ def _from_timm(record: ModelRecord) -> ModelRecord:
     weights: HubFile | str | None = config.url or None
     if config.hf_hub_id:
         repo, _, revision = config.hf_hub_id.partition("@")
-        pinned = (item.weights for item in registry.REGISTRY.values() if isinstance(item.weights, HubFile))
-        unpinned = HubFile(repo, revision or None, filename=config.hf_hub_filename or "model.safetensors")
-        weights = next((file for file in pinned if file.repo == repo), unpinned)
+        wanted = HubFile(repo, revision or None, filename=config.hf_hub_filename or "model.safetensors")
+        weights = registry.pinned(wanted)
     preprocessing = Preprocessing(config.crop_pct, config.interpolation, tuple(config.mean), tuple(config.std))
     return replace(record, weights=weights, input_shape=tuple(config.input_size), preprocessing=preprocessing)
 

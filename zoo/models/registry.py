@@ -172,11 +172,22 @@ def suggestion(text: str, known: list[str] | None = None) -> str:
     return f" Did you mean {' or '.join(list(nearest)[:3])}?" if nearest else ""
 
 
+def pinned(wanted: HubFile) -> HubFile:
+    """A repo of the registry is at the registry's revision, unless another is asked for. The hub ignores case."""
+    for file in (record.weights for record in REGISTRY.values() if isinstance(record.weights, HubFile)):
+        if file.repo.lower() == wanted.repo.lower() and wanted.revision in (None, file.revision):
+            return file
+    return wanted
+
+
 def _from_library(library: str, name: str) -> ModelRecord:
     for record in REGISTRY.values():
         if (record.library, record.architecture) == (library, name) and not record.takes_no_names_over:
             return record
     if library == "hf":
         repo, _, revision = (name, "", "") if Path(name).is_dir() else name.partition("@")
-        return ModelRecord(f"hf:{name}", "hf", repo, HubFile(repo, revision or None), registered=False)
+        weights = HubFile(repo, revision or None)
+        if not Path(name).is_dir():
+            weights = pinned(weights)
+        return ModelRecord(f"hf:{name}", "hf", repo, weights, registered=False)
     return ModelRecord(f"{library}:{name}", "timm" if library == "timm" else "torchvision", name, registered=False)

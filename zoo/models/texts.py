@@ -39,7 +39,7 @@ class Texts:
 
     @cached_property
     def files(self) -> dict[str, Path]:
-        return companion_files(self.record)
+        return companion_files(self.record, or_cached=True)
 
     @cached_property
     def loaded(self) -> Any:

@@ -41,6 +41,8 @@ class Embed(Task):
         try:
             return SentenceSteps.of(self.model.record) or (_MEAN if self.was_asked else None)
         except (UnknownStep, Unavailable) as error:
+            if isinstance(error, Unavailable) and lists_steps(self.model.record):
+                raise
             warn(f"{self.model.record.name} gets no {SENTENCE}, and is measured by the mean of its tokens: {error}")
             return None
 
