@@ -8,6 +8,7 @@ from typing import Any
 from gguf import TokenType
 
 from zoo.errors import BadInput, blaming
+from zoo.models.gguf import ends
 from zoo.models.gguf.engine import Crashed, Engine
 from zoo.models.gguf.splitting import BYTE_LEVEL, SPACE, Splitting, splitting_of
 from zoo.models.gguf.token_ids import id_differences
@@ -25,6 +26,8 @@ _KEPT_WHOLE = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
 _STEPS = {name: steps for (steps, _), name in BYTE_LEVEL.items()}
 _ADDING_BOS = ("llama3", "llama-v3", "llama-bpe", "falcon3", "tekken", "pixtral")  # unless the file says otherwise
 _NAMED_ENDS = ("eos_token_id", "eot_token_id", "eom_token_id")
+_BY_TEXT = (*ends.KNOWN_BY_TEXT, *ends.KNOWN_LATELY)
+_END_OF_INFILL = "▁<EOT>"  # Code Llama's, which its configs do not name
 Keys = Mapping[str, Any]
 
 
@@ -115,9 +118,27 @@ def _of_the_ends(ours: Texts, tokenizer: Any, own: Keys, engine: Engine | None) 
         found = own.get(f"{role}_token_id")
         if known and (found is not None or role == "eos"):
             errors[f"{_PREFIX}{role}_token_id"] = differing(found if found in known else known[0], found)
-    if engine and len(stops) <= len(_NAMED_ENDS):  # llama.cpp also knows many by their text.
-        missed = [number for number in stops if 0 <= number < len(own["tokens"]) and not engine.ends_a_text(number)]
-        errors["end tokens"] = broken(f"llama.cpp would not stop at {own['tokens'][missed[0]]!r}") if missed else 0.0
+    return errors | _of_stopping([number for number in stops if 0 <= number < len(own["tokens"])], ours, own, engine)
+
+
+def _of_stopping(stops: list[int], ours: Texts, own: Keys, engine: Engine | None) -> Errors:
+    tokens, named = own["tokens"], {key: own[key] for key in _NAMED_ENDS if key in own}
+
+    def ends_a_text(number: int) -> bool:
+        by_text = tokens[number] in _BY_TEXT
+        return engine.ends_a_text(number) if engine else by_text or number in named.values()
+
+    missed = [number for number in stops if not ends_a_text(number)]
+    errors = {"end tokens": fault(f"llama.cpp would not stop at {tokens[missed[0]]!r}" if missed else None)}
+    meant = [number for number in (ours.loaded.eos_token_id, *stops) if number in range(len(tokens))]
+    for key in named.keys() - {"eos_token_id"}:
+        number, turn = named[key], ends.end_of_turn(tokens, meant)
+        text = tokens[number] if number in range(len(tokens)) else number
+        if key == "eot_token_id" and turn is not None and not (number in meant and text in ends.TURN_ENDS):
+            errors[_PREFIX + key] = broken(f"it is {text!r}, and the model ends a turn with {tokens[turn]!r}")
+        else:
+            is_an_end = number in meant or text in (*_BY_TEXT, _END_OF_INFILL)
+            errors[_PREFIX + key] = fault(None if is_an_end else f"llama.cpp would stop at {text!r}, and the model not")
     return errors
 
 

@@ -11,12 +11,12 @@ from zoo.checkpoints import model_files
 from zoo.checkpoints.checkpoint import listing
 from zoo.checkpoints.configs import Config
 from zoo.checkpoints.model_config import read_config
-from zoo.errors import BadInput, blaming, warn
+from zoo.errors import BadInput, blaming
+from zoo.models.gguf.ends import named_ends
 from zoo.models.gguf.splitting import flat, inexpressible, splitting_of
 
 TOKENIZER = "tokenizer.json"
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
-_MORE_ENDS = ("eot", "eom")
 _SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 _BYTES = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 _NO_MERGE = -1e9
@@ -117,12 +117,8 @@ def _roles(tokenizer: Config, named: Config, tokens: list[str], configs: list[Co
     ids = {role: stated(role) for role in _ROLES}
     ends = list(dict.fromkeys(after + ids["eos"]))
     ids |= {"bos": before or ids["bos"] or ends, "eos": ends}  # Left open, llama.cpp would take an ordinary token.
-    if not ends:
-        warn("the model names no end token, so llama.cpp will take an ordinary one for it")
-    if lost := ends[1 + len(_MORE_ENDS) :]:
-        notes.append(f"GGUF names three end tokens. Left out: {listing([tokens[index] for index in lost])}")
     found: Config = {f"{_ROLES[role]}_token_id": indices[0] for role, indices in ids.items() if indices}
-    found |= {f"{role}_token_id": index for role, index in zip(_MORE_ENDS, ends[1:], strict=False)}
+    found |= {f"{role}_token_id": index for role, index in named_ends(tokens, ends).items()}
     for key, adds in (("add_bos_token", bool(before)), ("add_eos_token", bool(after))):
         found[key] = adds
         if named.get(key, adds) != adds:
