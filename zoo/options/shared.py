@@ -11,8 +11,17 @@ from zoo.flags import Flag, listed, one_of, parse_model_args, parse_shape
 
 TASKS = ("classify", "embed", "generate", "translate", "transcribe", "detect")
 FLOORS = ("min_snr", "min_agreement", "max_kl", "min_cosine")
+MOST_SAMPLES, MOST_VALUES = 2**16, 2**31  # in a batch
 
 Seed = Annotated[int, Flag("Seed of random weights and batches.", "N")]
+
+
+def check_values(samples: int, shape: Sequence[int]) -> None:
+    if samples * math.prod(shape) > MOST_VALUES:
+        raise BadInput(
+            f"a batch of shape {(samples, *shape)} is past the limit of {MOST_VALUES:,} values. "
+            "Give a smaller --batch-size or --input-shape."
+        )
 
 
 @dataclass
@@ -85,6 +94,9 @@ class BatchOptions(Checked):
             raise BadInput(f"--batch-size must be at least 1, not {self.batch_size}.")
         if self.input_shape is not None and any(size < 1 for size in self.input_shape):
             raise BadInput(f"--input-shape needs sizes of at least 1, not {self.input_shape}.")
+        if (self.batch_size or 1) > MOST_SAMPLES:
+            raise BadInput(f"--batch-size {self.batch_size} is past the limit of {MOST_SAMPLES:,}.")
+        check_values(self.batch_size or 1, self.input_shape or ())
 
     @property
     def batch_options(self) -> "BatchOptions":

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from zoo.tasks.base import BATCH_SIZE, Samples, Task
 from zoo.tasks.given import given_batch, label_of
 
 _CALIBRATION_BATCHES, _TEST_BATCHES = 16, 4
-_MOST_ELEMENTS = 2**31
+_MOST_FILES = 2**21
 
 
 @dataclass(frozen=True)
@@ -39,17 +40,12 @@ def make_batch(task: Task, options: BatchOptions, not_inputs: Container[str] = (
         if options.batch_size and options.batch_size > batch.size:
             raise BadInput(f"{label_of(options.inputs)} holds {batch.size} samples, fewer than --batch-size {size}")
         return batch.rows(slice(size)) if options.batch_size else batch
+    task.medium.check_size(size)
     if dataset := users_dataset(task, options):
         if options.batch_size and dataset.size < size:
             warn(f"{options.data} has only {dataset.size} samples, so the batch is smaller than {size}")
         return dataset.load(dataset.shuffled(options.seed)[:size])
-    if size * torch.Size(options.input_shape or ()).numel() <= _MOST_ELEMENTS and (
-        shipped := task.default_batch(size, options.seed)
-    ):
-        return shipped
-    if size * torch.Size(shape := task.medium.shape).numel() > _MOST_ELEMENTS:
-        raise BadInput(f"{size} samples of shape {shape} are past the limit of {_MOST_ELEMENTS:,} values")
-    return task.noise(size, options.seed)
+    return task.default_batch(size, options.seed) or task.noise(size, options.seed)
 
 
 def users_dataset(task: Task, options: BatchOptions) -> Dataset | None:
@@ -61,6 +57,8 @@ def users_dataset(task: Task, options: BatchOptions) -> Dataset | None:
 
 def calibration_and_test(task: Task, options: BatchOptions, calibrates: bool) -> tuple[Samples | None, Samples]:
     """Real samples to calibrate on, in one piece, and others to measure on. Noise is never calibrated on."""
+    if options.inputs is None:
+        task.medium.check_size(task.batch_size)
     if dataset := users_dataset(task, options):
         return _of_the_users(task, dataset, options, calibrates)
     calibration = None
@@ -71,7 +69,7 @@ def calibration_and_test(task: Task, options: BatchOptions, calibrates: bool) ->
         calibration = Samples([task.batch_of(samples, task.medium.shipped_kind)], description)
     if test := task.test_samples(None, "", options.seed):
         return calibration, test
-    count = _TEST_BATCHES * task.batch_size
+    task.medium.check_size(count := _TEST_BATCHES * task.batch_size)
     return calibration, Samples(pieces_of(task.noise(count, options.seed)), f"{count} samples of noise")
 
 
@@ -98,11 +96,14 @@ def _of_the_users(
 def _folder(folder: Path, task: Task) -> Dataset:
     if not folder.is_dir():
         raise BadInput(f"{folder} is not a folder. For one file of tensors, use --inputs.")
+    if len(found := list(islice(folder.rglob("*"), _MOST_FILES + 1))) > _MOST_FILES:
+        raise BadInput(f"{folder} is past the limit of {_MOST_FILES:,} files. Give a part of it.")
     files = [
         path
-        for path in sorted(folder.rglob("*"))
+        for path in sorted(found)
         if path.is_file() and not any(part.startswith((".", "__MACOSX")) for part in path.relative_to(folder).parts)
     ]
+    task.medium.check_files(files)
     items, what = [(path, sample) for path in files for sample in task.medium.samples_in(path)], task.medium.noun
     if not items:
         raise BadInput(f"{folder} holds no {what}{task.medium.where}")
@@ -115,6 +116,7 @@ def _folder(folder: Path, task: Task) -> Dataset:
     labelled = all(places) and len(classes) > 1 and task.has_classes
 
     def load(chosen: list[int]) -> Batch:
+        task.medium.check_size(len(chosen))
         labels = torch.tensor([classes.index(places[at][0]) for at in chosen]) if labelled else None
         return replace(task.batch_of([samples[at] for at in chosen], "data"), labels=labels)
 

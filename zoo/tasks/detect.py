@@ -32,9 +32,9 @@ class _Scenes(Images):
             return super().encode(samples, kind)
         own = self.processor.size.get("shortest_edge") or 0
         smaller = {"size": _SIZE} if own > _SIZE["shortest_edge"] and kind != "data" else {}
-        images = [pictures.read_image(*sample) for sample in samples]
         if "pixel_mask" not in self.processor.model_input_names:
             return super().encode(samples, kind)
+        images = [pictures.read_image(*sample) for sample in samples]
         return self.of_encoded(self.processor(images, return_tensors="pt", **smaller), kind)
 
 

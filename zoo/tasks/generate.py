@@ -14,7 +14,7 @@ from zoo.models.hard_texts import shipped_text
 from zoo.tasks.base import Samples, Scores, Task, Tensors
 from zoo.tasks.decoding import NoCache, greedy
 from zoo.tasks.figures import Figure
-from zoo.tasks.media.text import Text, takes_tokens
+from zoo.tasks.media.text import Text, joined, takes_tokens
 from zoo.tasks.tokens import greedy_scores, token_figures, token_scores
 
 TEST_TOKENS = 2048
@@ -69,7 +69,7 @@ class Generate(Task):
         elif samples is None:
             every, kind, source = self._encoded(shipped_text()), "text", "shipped text"
         else:
-            every, kind, source = self._encoded("\n".join(samples)), "data", description
+            every, kind, source = self._encoded(joined(samples)), "data", description
         length = min(length, len(every))
         count = min(count, len(every) // length)
         windows = torch.stack([every[int(at) :][:length] for at in torch.linspace(0, len(every) - length, count)])

@@ -1,5 +1,6 @@
 """The batch that `--inputs` gives: a file of tensors, or in the library the values themselves."""
 
+import difflib
 from collections.abc import Container
 from dataclasses import replace
 
@@ -13,6 +14,9 @@ from zoo.models import sources
 from zoo.models.batch import Batch, argument_names, takes_any_keyword
 from zoo.models.torch_state import to_torch
 from zoo.options import BatchOptions
+from zoo.options.shared import MOST_VALUES
+
+_MISSPELT = 0.85  # the least likeness of two names
 
 
 def read_inputs(source: str, module: nn.Module, not_inputs: Container[str] = ()) -> Batch:
@@ -21,6 +25,8 @@ def read_inputs(source: str, module: nn.Module, not_inputs: Container[str] = ())
         keys = {name.lower(): name for name in file} | {name: name for name in file}
 
         def read(name: str) -> torch.Tensor:
+            if file[keys[name]].size > MOST_VALUES:
+                raise BadInput(f"{source}: {name} is past the limit of {MOST_VALUES:,} values")
             tensor = to_torch(dequantized(file[keys[name]]))
             return tensor.float() if tensor.is_floating_point() else tensor  # NumPy's default is float64.
 
@@ -36,6 +42,10 @@ def read_inputs(source: str, module: nn.Module, not_inputs: Container[str] = ())
         unread = [name for name in file if name not in taken and name.lower() not in not_inputs]
         if takes_any_keyword(module):
             inputs, unread = inputs | {name: read(name) for name in unread}, []
+        lacking = [name for name in (*arguments, "labels") if name not in inputs and name not in keys]
+        for name in unread:  # The model would run without its mask, say, and a graph would lack that input.
+            if meant := difflib.get_close_matches(name.lower(), lacking, 1, _MISSPELT):
+                raise BadInput(f"{source} holds {name}, and the model takes {meant[0]}. Rename it, or leave it out.")
         if unread:
             warn(f"{source} holds {listing(unread)}, which the model does not take. It takes {listing(arguments)}.")
         labels = read("labels") if "labels" in keys else None

@@ -12,6 +12,7 @@ from torch import nn
 from zoo.errors import BadInput, Unavailable
 from zoo.models.records import ModelRecord
 from zoo.options import ONNX_EXECUTOR, ValidateOptions
+from zoo.options.shared import check_values
 from zoo.plain import human_size
 from zoo.validate.case import Case
 
@@ -27,6 +28,8 @@ class Need:
 
 def before_building(record: ModelRecord, asked: ValidateOptions) -> None:
     """From a transformers model's config alone, so that nothing is downloaded or allocated in vain."""
+    if record.input_shape and asked.inputs is None:
+        check_values(asked.batch_size or 1, asked.input_shape or record.input_shape)
     if record.library != "hf":
         return
     from zoo.models import transformers_models

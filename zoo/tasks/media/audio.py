@@ -18,6 +18,7 @@ INPUTS = ("input_values", "input_features")
 _USUAL_RATE = 16_000
 _LONGEST_SECONDS = 10  # A longer recording becomes several samples.
 _SHORTEST_SECONDS = 0.1
+_MOST_HOURS, _MOST_CHANNELS, _HIGHEST_RATE = 24, 64, 768_000
 _NOISE_FRAMES = 100
 _SUFFIXES = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".aiff")
 
@@ -48,6 +49,10 @@ class Audio(Medium):
             if path.suffix.lower() in _SUFFIXES:
                 raise BadInput(f"{path} is named like audio and can't be read as such") from error
             return []
+        if found.duration > 3600 * _MOST_HOURS or found.channels > _MOST_CHANNELS or found.samplerate > _HIGHEST_RATE:
+            raise BadInput(
+                f"{path} is past the limit of {_MOST_HOURS} hours, {_MOST_CHANNELS} channels or {_HIGHEST_RATE:,} Hz"
+            )
         count = math.ceil(found.duration / _LONGEST_SECONDS) * (found.duration >= _SHORTEST_SECONDS)
         return [Clip(path, *span) for span in pairwise(np.linspace(0, found.frames, count + 1, dtype=int).tolist())]
 

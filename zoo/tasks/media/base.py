@@ -12,6 +12,7 @@ from torch import nn
 from zoo.errors import BadInput
 from zoo.models.batch import Batch, argument_names
 from zoo.models.build import Model
+from zoo.options.shared import check_values
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 Axes = dict[str, dict[int, str]]  # by input: the names of the axes that may vary, apart from the batch
@@ -41,6 +42,13 @@ class Medium(ABC):
 
     @abstractmethod
     def own_shape(self) -> tuple[int, ...] | None: ...
+
+    def check_files(self, paths: Sequence[Path]) -> None:  # noqa: B027
+        """Refuses those of --data that are too much to read together."""
+
+    def check_size(self, count: int) -> None:
+        """Before a sample is read or made."""
+        check_values(count, self.asked_shape or self.model.record.input_shape or self.own_shape() or ())
 
     def axes(self, batch: Batch) -> Axes:
         return {}

@@ -37,7 +37,7 @@ class Images(Medium):
         return crops, f"{count} crops of {len(paths)} {'other ' * (purpose != 'test')}shipped photographs"
 
     def encode(self, samples: Sequence[Any], kind: str) -> Batch:
-        images = [pictures.read_image(*sample) for sample in samples]
+        images = (pictures.read_image(*sample) for sample in samples)  # one at a time: a photograph is large
         if self.processor is None:
             return self.of_tensor(pictures.to_input(images, self.shape, self.model.record.preprocessing), kind)
         pixels = (self.processor(image, return_tensors="pt")["pixel_values"] for image in images)

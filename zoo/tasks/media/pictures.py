@@ -2,7 +2,8 @@
 
 import math
 import random
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
@@ -13,15 +14,26 @@ from PIL import Image, ImageOps
 from zoo.errors import BadInput, blaming
 from zoo.models.records import Preprocessing
 
+_MOST_PIXELS = 2**27
+_MOST_ELONGATED = 200  # A processor scales an image's short side up to the model's size.
+
 
 def is_image(path: Path) -> bool:
     """By content. A file that only claims to be one is an error, not a stray."""
+    too_large = BadInput(
+        f"{path} is past the limit of {_MOST_PIXELS:,} pixels, or of one side {_MOST_ELONGATED} times the other"
+    )
     try:
-        Image.open(path).close()
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
+        with warnings.catch_warnings(action="ignore"), Image.open(path) as image:
+            short, long = sorted(image.size)
+    except Image.DecompressionBombError:
+        raise too_large from None
+    except (OSError, ValueError) as error:
         if path.suffix.lower() in (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif"):
             raise BadInput(f"{path} is named like an image and can't be read as one") from error
         return False
+    if short * long > _MOST_PIXELS or long > _MOST_ELONGATED * short:
+        raise too_large
     return True
 
 
@@ -50,7 +62,7 @@ def image_shape(shape: tuple[int, ...]) -> tuple[int, int, int] | None:
     return None
 
 
-def to_input(images: Sequence[Image.Image], shape: tuple[int, ...], steps: Preprocessing | None) -> torch.Tensor:
+def to_input(images: Iterable[Image.Image], shape: tuple[int, ...], steps: Preprocessing | None) -> torch.Tensor:
     if (layout := image_shape(shape)) is None:
         raise BadInput(f"images can't be made into samples of shape {shape}: give them as tensors with --inputs")
     channels, height, width = layout
@@ -64,7 +76,7 @@ def to_input(images: Sequence[Image.Image], shape: tuple[int, ...], steps: Prepr
         arrays.append(np.asarray(resized.convert("RGB" if channels == 3 else "L")).reshape(height, width, channels))
     pixels = torch.from_numpy(np.stack(arrays)).permute(0, 3, 1, 2).float() / 255
     mean, std = (torch.tensor(values[:channels]).view(-1, 1, 1) for values in (steps.mean, steps.std))
-    return ((pixels - mean) / std).reshape(len(images), *shape).contiguous()
+    return ((pixels - mean) / std).reshape(len(arrays), *shape).contiguous()
 
 
 def stacked(processed: Iterable[torch.Tensor], shape: tuple[int, ...]) -> torch.Tensor:

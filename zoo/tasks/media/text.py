@@ -1,5 +1,6 @@
 """Text, through the model's own tokenizer, or random token ids where it has none."""
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -10,10 +11,14 @@ from torch import nn
 
 from zoo.errors import BadInput, blaming
 from zoo.models.batch import Batch
+from zoo.options.shared import MOST_SAMPLES
 from zoo.tasks.media.base import SAMPLES, Axes, Medium, first_layer_of
 
 _RANDOM_TOKENS = 16
-_MOST_TOKENS = 128
+_USUAL_LENGTH = 128
+# A tokenizer takes a hundred times its text in memory, and aborts the process where there is none.
+_LONGEST, _MOST_TOKENS, _MOST_BYTES = 2**17, 2**21, 2**28
+_TOKEN_CHARACTERS, _MOST_CHARACTERS = 32, 2**21  # that a tokenizer gets: for each token wanted, and at a time
 
 
 def takes_tokens(module: nn.Module) -> bool:
@@ -25,10 +30,16 @@ def shipped_sentences() -> list[str]:
     return (SAMPLES / "sentences.txt").read_text(encoding="utf-8").splitlines()
 
 
+def joined(lines: Sequence[str]) -> str:
+    """As one text for a tokenizer. Where that would be too long, each line gives its start."""
+    share = _MOST_CHARACTERS // len(lines) if sum(map(len, lines)) > _MOST_CHARACTERS else None
+    return "\n".join(line[:share] for line in lines)
+
+
 class Text(Medium):
     noun, shipped_kind = "lines of text", "sentences"
     where = " in .txt files"
-    most_samples = 2**17  # A tokenizer that runs out of memory aborts the process.
+    most_samples = MOST_SAMPLES
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -41,6 +52,18 @@ class Text(Medium):
 
     def longest(self, wanted: int) -> int:
         return min(wanted, getattr(self.config, "max_position_embeddings", None) or wanted)
+
+    def check_size(self, count: int) -> None:
+        length = math.prod(self.asked_shape or (self.longest(_USUAL_LENGTH) if self.tokenizer else _RANDOM_TOKENS,))
+        if length > _LONGEST or count * length > _MOST_TOKENS:
+            raise BadInput(
+                f"{count} texts of up to {length} tokens are past the limit of {_LONGEST:,} tokens in a text, "
+                f"or of {_MOST_TOKENS:,} in a batch. Give a smaller --batch-size or --input-shape."
+            )
+
+    def check_files(self, paths: Sequence[Path]) -> None:
+        if (size := sum(path.stat().st_size for path in paths if path.suffix.lower() == ".txt")) > _MOST_BYTES:
+            raise BadInput(f"--data has {size:,} bytes of text, past the limit of {_MOST_BYTES:,}. Give a part of it.")
 
     def samples_in(self, path: Path) -> list[Any]:
         if path.suffix.lower() != ".txt":
@@ -58,12 +81,16 @@ class Text(Medium):
             raise BadInput(f"{self.model.record.name} has no tokenizer: give its token ids with --inputs FILE")
         if self.asked_shape and len(self.asked_shape) != 1:
             raise BadInput("for a text model, --input-shape is one number: the length in tokens")
-        length = self.asked_shape[0] if self.asked_shape else self.longest(_MOST_TOKENS)
+        length = self.asked_shape[0] if self.asked_shape else self.longest(_USUAL_LENGTH)
         padding = "max_length" if self.asked_shape else "longest"
-        encoded = self.tokenizer(
-            list(samples), padding=padding, truncation=True, max_length=length, return_tensors="pt"
-        )
-        return self.of_encoded(encoded, kind)
+        kept = min(max(_TOKEN_CHARACTERS * length, 4096), _MOST_CHARACTERS)
+        lines = [line[-kept:] if self.tokenizer.truncation_side == "left" else line[:kept] for line in samples]
+        step, rows = _MOST_CHARACTERS // kept, []
+        for at in range(0, len(lines), step):
+            part = self.tokenizer(lines[at : at + step], truncation=True, max_length=length)
+            rows += [dict(zip(part, row, strict=True)) for row in zip(*part.values(), strict=True)]
+        padded = self.tokenizer.pad(rows, padding, length if self.asked_shape else None, return_tensors="pt")
+        return self.of_encoded(padded, kind)
 
     def own_shape(self) -> tuple[int, ...]:
         return (self.longest(_RANDOM_TOKENS),)
