@@ -20,7 +20,7 @@ _PROSE = ("summary", "error", "reason", "why", "detail", "notes", "warnings", "n
 _SHORTEST_SECRET = 4
 
 # The second form of user and password is one with a character that should have been escaped.
-_USER = r"(?P<user>[^\s/?#]*@|[^\s/:]+:(?!\d+(?![^\s/?#]))\S*@)?"
+_USER = r"(?P<user>[^\s/?#]*@|[^\s/:]+:(?!\d+(?![^\s/?#]))\S*?@(?:[^\s/?#]*@)?)?"
 _URL = re.compile(rf"(?P<scheme>\w+://){_USER}(?P<place>[^?#]*)(?P<query>\?[^#]*)?(?P<fragment>#.*)?", re.S)
 _URL_IN_TEXT = re.compile(r"\b[A-Za-z]\w{1,15}://\S*[^\s.,:;'\")\]>]")
 _PATH_START = re.compile(r"(?<![\w.~>*)\]}-])(?<!:/)/(?=[^\s/])")

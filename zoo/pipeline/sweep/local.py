@@ -31,7 +31,8 @@ def run_isolated(
         )
     except ZooError as error:
         return job.failure(str(error), error.exit_status, time.monotonic() - started)
-    return result and result | {"notes": list(dict.fromkeys(warnings + result["notes"]))}
+    said = job.redactor({"notes": warnings})["notes"]
+    return result and result | {"notes": list(dict.fromkeys(said + result["notes"]))}
 
 
 def run_locally(

@@ -2,6 +2,7 @@
 
 import json
 import math
+import shlex
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
@@ -16,6 +17,7 @@ from zoo.pipeline.sweep import baseline as baselines
 from zoo.pipeline.sweep.cluster import run_on_cluster
 from zoo.pipeline.sweep.local import run_locally
 from zoo.plain import to_json
+from zoo.redaction import Redactor
 from zoo.validate.policy import records
 from zoo.validate.reports import files
 
@@ -36,8 +38,8 @@ def sweep(
         raise BadInput("--jobs and --timeout take a number above 0.")
     if scheduler and at_once != 1:
         raise BadInput("on a cluster the workers decide how many jobs run at once: leave --jobs out.")
-    before = None if baseline is None else files.read_results(baseline)
-    (files.prepare(out) / "jobs").mkdir(exist_ok=True)
+    before = None if baseline is None else Redactor()(files.read_results(baseline))  # It may hold paths.
+    (files.prepare(out, baseline) / "jobs").mkdir(exist_ok=True)
     paths = [out / "jobs" / _file_name(job) for job in jobs]
     saved = [None if fresh else _read_saved(path) for path in paths]
     earlier = [result.get("identity") if result else None for result in saved]
@@ -51,10 +53,7 @@ def sweep(
         files.write_reports(out, summary)
         return summary
 
-    # An earlier sweep's "passed" must not outlive a kill, unless it is the baseline that a resumed sweep needs.
-    keeps_baseline = baseline is not None and out.samefile(baseline if baseline.is_dir() else baseline.parent)
-    if not keeps_baseline:
-        publish()
+    publish()  # An earlier sweep's "passed" must not outlive a kill.
     running = (
         run_on_cluster(jobs, earlier, scheduler, timeout) if scheduler else run_locally(jobs, earlier, at_once, timeout)
     )
@@ -62,13 +61,12 @@ def sweep(
         for index, fresh_result in running:
             job, result = jobs[index], fresh_result or saved[index]
             assert result is not None
-            result |= {"model": job.model, "command": job.command, "reused": fresh_result is None}
+            result |= {"model": job.redactor(job.model), "command": job.command, "reused": fresh_result is None}
             for entry in result.get("recorded", ()):
-                result["written"] = [str(records.add(job.model, entry, job.options.get("tolerances")))]
+                result["written"] = [job.redactor(str(records.add(job.model, entry, job.options.get("tolerances"))))]
             atomic.write_text(paths[index], to_json({"version": files.VERSION, "result": result}))
             results[index] = result
-            if not keeps_baseline:
-                publish()
+            publish()
             announce(result, len(results))
     if before is not None and (new := baselines.without_baseline(before, list(results.values()))):
         warn(f"the baseline has no result to compare with for {listing(new)}")
@@ -76,8 +74,9 @@ def sweep(
 
 
 def _file_name(job: Job) -> str:
-    name = records.file_name(job.model).removesuffix(".toml")[:60]
-    return f"{name}-{hash_chunks([ascii(job.command).encode()])[:12]}.json"
+    """The digest tells apart two jobs whose published commands are the same."""
+    name = records.file_name(job.redactor(job.model)).removesuffix(".toml")[:60]
+    return f"{name}-{hash_chunks([ascii(shlex.join(job.words)).encode()])[:12]}.json"
 
 
 def _read_saved(path: Path) -> Result | None:
