@@ -20,7 +20,7 @@ def check_destination(dest: Path, force: bool, sources: Iterable[Path] = ()) -> 
         if not dest.is_file():
             raise BadInput(f"{dest} is {'a folder' if dest.is_dir() else 'not a plain file'}: name a file to write")
         if any(dest.samefile(source) for source in sources):
-            raise BadInput(f"{dest} is the source, or a link to it: write to another name")
+            raise BadInput(f"{dest} is a source of this run, or a link to one: write to another name")
     if os.path.lexists(dest) and not force:
         raise BadInput(f"{dest} exists. Add --force to replace it.")
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from zoo.checkpoints import atomic, model_files
+from zoo.checkpoints import atomic, model_files, replacing
 from zoo.checkpoints.checkpoint import listing
 from zoo.checkpoints.paths import in_any_case
 from zoo.errors import BadInput, warn
@@ -23,8 +23,10 @@ def check_destination(dest: Path, force: bool, sources: Iterable[Path] = ()) -> 
         return
     if not place.is_dir():
         raise BadInput(f"{dest} is a file: name a folder to write")
-    if any(folder.is_relative_to(place) for path in sources for folder in (path.resolve(), path.parent.resolve())):
-        raise BadInput(f"{dest} holds the source: write to another folder")
+    held = {_identity(path) for path in (*place.glob("*"), *place.glob("*/*")) if path.is_file()}
+    for path in filter(Path.exists, sources) if held else ():
+        if _identity(path) in held or any(at.is_relative_to(place) for at in (path.resolve(), path.parent.resolve())):
+            raise BadInput(f"{dest} holds the source {path}, or a link to it: write to another folder")
     if Path.cwd().is_relative_to(place):
         raise BadInput(f"{dest} would be replaced as a whole, and it holds the current folder: name a new one in it")
     if any(place.iterdir()) and not force:
@@ -55,8 +57,13 @@ def staged_folder(dest: Path, force: bool) -> Iterator[Path]:
             atomic.flush(place.parent)
 
 
+def _identity(path: Path) -> tuple[int, int]:
+    found = path.stat()
+    return found.st_dev, found.st_ino
+
+
 def _strangers(dest: Path) -> list[str]:
-    """The files that are not the model's. Other folders, which may be of any size, are refused."""
+    """The files that are not the model's, and stay. Other folders, which may be of any size, are refused."""
     index = in_any_case(dest, model_files.MODULES)
     modules = model_files.module_folders(index) if index.is_file() else []
     folders: list[str] = []
@@ -72,14 +79,31 @@ def _strangers(dest: Path) -> list[str]:
     if folders:
         names = listing([f"{name}/" for name in folders])
         raise BadInput(f"{dest} holds {names}, which is not part of a model, so --force won't replace it. {_ADVICE}")
-    if not any(map(model_files.is_weights, files)):  # Other programs have a config.json too.
-        return files
-    return [
-        name
-        for name in files
-        if not (model_files.is_weights(name) or model_files.is_companion(name))
-        and not model_files.is_of_a_module(name, modules)
-    ]
+    own = _of_the_model(dest, files, modules)
+    strangers = [name for name in files if name not in own]
+    if misleading := [name for name in strangers if _would_be_loaded(name)]:
+        raise BadInput(
+            f"{dest} holds {listing(misleading)}, which is not part of a model that --force replaces, "
+            f"and which loaders would take for part of the new one. {_ADVICE}"
+        )
+    return strangers
+
+
+def _of_the_model(dest: Path, files: list[str], modules: list[str]) -> set[str]:
+    weights = model_files.main_weights(files)
+    if not (weights and in_any_case(dest, model_files.CONFIG).is_file()):  # Other programs have a config.json too.
+        return set()
+    parts = [path.relative_to(dest).as_posix() for path in replacing.own_parts([dest / name for name in weights])]
+    others = [name for name in files if model_files.is_companion(name) or model_files.is_of_a_module(name, modules)]
+    return {*weights, *parts, *others}
+
+
+def _would_be_loaded(name: str) -> bool:
+    return (
+        model_files.is_loaded_as_weights(name)
+        or model_files.is_companion(name)
+        or name.lower() == "adapter_config.json"
+    )
 
 
 def _carry_over(dest: Path, staged: Path) -> list[str]:
@@ -88,8 +112,7 @@ def _carry_over(dest: Path, staged: Path) -> list[str]:
         old, new = dest / name, staged / name
         if new.exists() and filecmp.cmp(old, new, shallow=False):
             continue
-        # Stock loaders would apply an adapter, or an earlier tokenizer's file, to the new model.
-        if new.exists() or model_files.is_companion(name) or name.lower() == "adapter_config.json":
+        if new.exists():
             raise BadInput(f"{old} is not part of a model that --force replaces, and is in the way. {_ADVICE}")
         new.parent.mkdir(exist_ok=True)
         try:

@@ -27,9 +27,14 @@ _VARIANT = r"(\.(fp16|fp32|bf16))?"
 _STOCK_WEIGHTS = re.compile(
     rf"(model|pytorch_model){_VARIANT}(-\d+-of-\d+(-[0-9a-f]{{8}})?)?\.(safetensors|bin)(\.index{_VARIANT}\.json)?"
 )
-_OTHER_WEIGHTS = re.compile(
-    r"tf_model\.h5|flax_model\.msgpack|rust_model\.ot|[^/]+\.onnx(_data|(\.[0-9a-f]{8})?\.data)?"
+# The names that a loader opens when it is given the folder. Each pattern is one copy of a model.
+_COPIES = (
+    r"model\.safetensors(\.index\.json)?",
+    r"pytorch_model\.bin(\.index\.json)?",
+    r"model\.onnx",
+    r"(encoder_model|decoder_model(_merged)?|decoder_with_past_model)\.onnx",
 )
+_OTHER_COPIES = re.compile(r"tf_model\.h5|flax_model\.msgpack|rust_model\.ot|consolidated.*\.safetensors")
 
 
 def is_tokenizer(name: str) -> bool:
@@ -45,8 +50,14 @@ def is_stock_weights(name: str) -> bool:
     return bool(_STOCK_WEIGHTS.fullmatch(name.lower()))
 
 
-def is_weights(name: str) -> bool:
-    return is_stock_weights(name) or bool(_OTHER_WEIGHTS.fullmatch(name.lower()))
+def main_weights(names: Collection[str]) -> list[str]:
+    """The copy of the model that loaders prefer, less its shards and side files."""
+    return next(filter(None, ([name for name in names if re.fullmatch(copy, name.lower())] for copy in _COPIES)), [])
+
+
+def is_loaded_as_weights(name: str) -> bool:
+    """Whether some loader that is given the folder takes this file for the model."""
+    return is_stock_weights(name) or bool(main_weights([name]) or _OTHER_COPIES.fullmatch(name.lower()))
 
 
 def is_of_a_module(name: str, modules: Collection[str]) -> bool:

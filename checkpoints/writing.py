@@ -1,9 +1,8 @@
 """Writes a checkpoint, reads it back, compares it with what was written, and only then moves it into place."""
 
 import json
-import re
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -11,14 +10,14 @@ from typing import Any
 
 import xxhash
 
-from zoo.checkpoints import atomic, collector, notes, table
+from zoo.checkpoints import atomic, collector, model_files, notes, replacing, table
 from zoo.checkpoints.checkpoint import Checkpoint, named_tensors
 from zoo.checkpoints.digest import Provenance, fingerprint, hash_chunks
 from zoo.checkpoints.paths import index_path
-from zoo.checkpoints.reading import open_file
+from zoo.checkpoints.reading import locate, open_file
 from zoo.checkpoints.tensor import CHUNK_BYTES, Tensor
 from zoo.checkpoints.writeback import flushing
-from zoo.errors import BadInput, CheckFailed, warn
+from zoo.errors import BadInput, CheckFailed
 from zoo.progress import progress
 
 Advance = Callable[[float], None]
@@ -37,14 +36,10 @@ def save(
     approve: Callable[[Path], None] = lambda staged: None,
 ) -> list[Path]:
     """The files written, the one to open first. `approve` sees the verified result, and may refuse it by raising."""
-    targets = [dest] if shard_size is None else [dest, index_path(dest)]
-
-    def check_targets() -> None:
-        for target in targets:
-            atomic.check_destination(target, force, checkpoint.paths)
-
-    check_targets()
+    outputs = outputs_of(dest, shard_size is not None, () if provenance.draft()["options"] else checkpoint.paths)
+    replacing.check(outputs, force, checkpoint.paths)
     _refuse_lost_encodings(checkpoint, format)
+    _refuse_to_be_passed_over(checkpoint, dest)
     with atomic.staging(dest) as folder:
         with progress(f"writing {dest.name}", 2 * checkpoint.nbytes, in_bytes=True) as advance:
             if shard_size is None:
@@ -56,16 +51,31 @@ def save(
                 )
         approve(folder / names[0])
         checkpoint.check_unchanged()  # The source's hash is taken by another thread, at another pace.
-        with atomic.locked(dest.parent):
-            check_targets()
-            for name in reversed(names):
-                atomic.publish(folder / name, dest.parent / name)
-            if shard_size is not None:
-                dest.unlink(missing_ok=True)  # Loaders would prefer it to the index.
-                _remove_stale_shards(dest, names, checkpoint.paths)
-            elif index_path(dest).exists() and index_path(dest).resolve() not in map(Path.resolve, checkpoint.paths):
-                warn(f"{index_path(dest)} and its shards are still there, and hold the earlier weights")
-    return [dest.parent / name for name in names]
+        return replacing.publish(folder, names, outputs, force)
+
+
+def outputs_of(dest: Path, is_sharded: bool, copied: Iterable[Path] = ()) -> list[Path]:
+    """A file and the index of that name are one output, as some loaders take one and some the other.
+
+    `copied` are files whose weights are written as they are. An index among them agrees with the file, and stays.
+    """
+    index = index_path(dest)
+    is_replaced = is_sharded or (replacing.named_by(index) and not any(map(index.samefile, copied)))
+    return [dest, index] if is_replaced else [dest]
+
+
+def _refuse_to_be_passed_over(checkpoint: Checkpoint, dest: Path) -> None:
+    """In a model's folder, loaders take safetensors before a pickle, whichever is newer."""
+    if dest.name != "pytorch_model.bin" or not dest.with_name(model_files.CONFIG).exists():
+        return
+    if (preferred := locate(dest.with_name(model_files.WEIGHTS))).exists():
+        with open_file(preferred) as other:
+            shared = checkpoint.keys() & other.keys()
+            if not shared or any(fingerprint(checkpoint[name]) != fingerprint(other[name]) for name in shared):
+                raise BadInput(
+                    f"loaders would take {preferred}, which holds other weights, in place of {dest.name}. "
+                    "Move that away, or write to another folder."
+                )
 
 
 def _refuse_lost_encodings(checkpoint: Checkpoint, format: str) -> None:
@@ -185,10 +195,3 @@ def _split(entries: dict[str, Any], shard_size: int) -> list[dict[str, Any]]:
         groups[-1][key] = entry
         used += size
     return groups
-
-
-def _remove_stale_shards(dest: Path, current: list[str], sources: list[Path]) -> None:
-    ours = re.compile(rf"{re.escape(dest.stem)}-\d{{5,}}-of-\d{{5,}}-[0-9a-f]{{8}}{re.escape(dest.suffix)}")
-    for path in dest.parent.iterdir():
-        if ours.fullmatch(path.name) and path.name not in current and not any(map(path.samefile, sources)):
-            path.unlink()

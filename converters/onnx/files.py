@@ -1,6 +1,5 @@
 """Writes a graph, and past protobuf's limit its side file, so that a kill leaves the earlier pair or the new one."""
 
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,8 @@ from typing import Any
 import onnx
 import xxhash
 
-from zoo.checkpoints import atomic, notes
+from zoo.checkpoints import atomic, notes, replacing
+from zoo.converters.onnx.traces import remove_stack_traces
 
 SIDE_FILE_PAST = 2**31 - 2**26  # protobuf's limit, less room for the graph itself
 _INLINE_UP_TO = 1024
@@ -25,6 +25,7 @@ def write(graph: onnx.ModelProto, path: Path) -> list[Path]:
 
 
 def noted(graph: onnx.ModelProto, provenance: dict[str, Any]) -> onnx.ModelProto:
+    remove_stack_traces(graph)
     kept = {entry.key: entry.value for entry in graph.metadata_props}
     onnx.helper.set_model_props(graph, kept | {"zoo": notes.dumps({}, provenance)})
     return graph
@@ -37,20 +38,7 @@ def save(
     with atomic.staging(dest) as folder:
         names = [path.name for path in write(graph, folder / dest.name)]
         approve(folder / dest.name)
-        with atomic.locked(dest.parent):
-            atomic.check_destination(dest, force)
-            earlier = _side_files_of(dest)
-            for name in reversed(names):
-                atomic.publish(folder / name, dest.parent / name)
-            for path in earlier:
-                if path.name not in names:
-                    path.unlink()
-    return [dest.parent / name for name in names]
-
-
-def _side_files_of(dest: Path) -> list[Path]:
-    ours = re.compile(rf"{re.escape(dest.name)}\.[0-9a-f]{{8}}\.data")
-    return [path for path in dest.parent.iterdir() if ours.fullmatch(path.name)]
+        return replacing.publish(folder, names, [dest], force)
 
 
 def _move_weights_out(graph: onnx.ModelProto, path: Path) -> Path:

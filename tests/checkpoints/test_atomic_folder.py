@@ -9,10 +9,8 @@ from zoo.checkpoints.atomic_folder import staged_folder
 
 OLD = {
     "config.json": "{}",
-    "pytorch_model.bin": "old",
-    "model-00001-of-00002.safetensors": "old",
-    "decoder.onnx": "old",
-    "decoder.onnx.0123abcd.data": "old",
+    "pytorch_model.bin.index.json": json.dumps({"weight_map": {"w": "pytorch_model-00001-of-00001.bin"}}),
+    "pytorch_model-00001-of-00001.bin": "old",
     "Vocab.txt": "old",
     "modules.json": json.dumps([{"path": ""}, {"path": "2_Dense"}]),
     "2_Dense/model.safetensors": "old",
@@ -37,6 +35,7 @@ def write(dest="out", force=True):
 
 def test_force_replaces_the_whole_model_and_nothing_else():
     mine = {"README.md": "a", "best.pt": "b", "run_config.json": "c", ".DS_Store": "d", "2_Dense/notes.txt": "e"}
+    mine |= {"detector.onnx": "f", "detector.onnx.0123abcd.data": "g", "segmenter.onnx_data": "h"}
     fill("out", OLD | mine)
     with pytest.raises(zoo.BadInput, match="--force"):
         write(force=False)
@@ -52,6 +51,13 @@ def test_force_replaces_the_whole_model_and_nothing_else():
         (OLD | {".git/HEAD": "mine"}, ".git/"),
         (OLD | {"adapter_config.json": "mine"}, "adapter_config.json"),
         ({"config.json": "another program's", "main.py": "mine"}, "config.json"),
+        ({"config.json": "another program's", "detector.onnx": "mine"}, "config.json"),
+        ({"model.onnx": "mine"}, "model.onnx"),
+        (OLD | {"model.onnx": "mine"}, "model.onnx"),
+        (OLD | {"model.fp16.safetensors": "mine"}, "model.fp16.safetensors"),
+        (OLD | {"consolidated.safetensors": "mine"}, "consolidated.safetensors"),
+        (OLD | {"model-00001-of-00002.safetensors": "mine"}, "model-00001-of-00002.safetensors"),
+        (OLD | {"v1.index.json": OLD["pytorch_model.bin.index.json"]}, "pytorch_model-00001-of-00001.bin"),
     ],
 )
 def test_what_can_be_neither_kept_nor_deleted_is_refused(files, named):

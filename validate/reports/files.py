@@ -1,6 +1,8 @@
 """The folder that `--out` names: results.json, junit.xml and report.html."""
 
 import json
+import os
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,22 +15,50 @@ from zoo.validate.reports import junit, page
 VERSION = 1
 RESULTS = "results.json"
 Result = dict[str, Any]
+# How every release has begun each of the other two.
+_STARTS = {
+    "junit.xml": rb'<\?xml [^>]*>\n<testsuites name="zoo" ',
+    "report.html": rb"<!doctype html>.*<title>zoo: (not )?passed</title>",
+}
 
 
-def prepare(folder: Path) -> Path:
-    """Fails now, not after the work, where the folder can't be written or holds another program's results."""
+def prepare(folder: Path, baseline: Path | None = None) -> Path:
+    """Fails now, not after the work, where the folder can't be written or holds another program's reports."""
+    if _holds(folder, baseline):
+        raise BadInput(f"--out {folder} would replace the baseline. Name another folder for --out.")
     folder.mkdir(parents=True, exist_ok=True)
-    if (folder / RESULTS).exists():
-        read_results(folder)
+    for name in (RESULTS, *_STARTS):
+        _check_replaceable(folder / name)
     with atomic.staging(folder / RESULTS):
         return folder
 
 
-def withdraw(folder: Path, keep_results: bool) -> None:
+def withdraw(folder: Path, baseline: Path | None) -> None:
     """Marks an earlier run's reports as not passed, before anything can go wrong. Other programs' files stay."""
-    with suppress(ZooError, OSError):
-        earlier = read_results(folder)
-        write_reports(folder, summary_of(earlier if keep_results else [], unfinished=1))
+    for name, text in _rendered(summary_of([], unfinished=1)).items():
+        with suppress(ZooError, OSError):
+            if (folder / name).exists() and not _holds(folder, baseline):
+                _check_replaceable(folder / name)
+                atomic.write_text(folder / name, text)
+
+
+def _holds(folder: Path, baseline: Path | None) -> bool:
+    if baseline is None or not (folder / RESULTS).exists():
+        return False
+    read = baseline / RESULTS if baseline.is_dir() else baseline
+    return read.exists() and read.samefile(folder / RESULTS)
+
+
+def _check_replaceable(path: Path) -> None:
+    if not os.path.lexists(path):
+        return
+    atomic.check_destination(path, force=True)
+    if path.name == RESULTS:
+        read_results(path)
+        return
+    with open(path, "rb") as file:
+        if not re.match(_STARTS[path.name], file.read(1024), re.S):
+            raise BadInput(f"{path} is not zoo's report, so it is not replaced. Name another folder for --out.")
 
 
 def summary_of(results: list[Result], unfinished: int = 0, worse: list[Result] | None = None) -> dict[str, Any]:
@@ -37,10 +67,16 @@ def summary_of(results: list[Result], unfinished: int = 0, worse: list[Result] |
 
 
 def write_reports(folder: Path, summary: dict[str, Any]) -> list[Path]:
-    texts = {RESULTS: to_json(summary) + "\n", "junit.xml": junit.render(summary), "report.html": page.render(summary)}
+    texts = _rendered(summary)
+    for name in texts:
+        _check_replaceable(folder / name)
     for name, text in texts.items():
         atomic.write_text(folder / name, text)
     return [folder / name for name in texts]
+
+
+def _rendered(summary: dict[str, Any]) -> dict[str, str]:
+    return {RESULTS: to_json(summary) + "\n", "junit.xml": junit.render(summary), "report.html": page.render(summary)}
 
 
 def read_results(place: Path) -> list[Result]:
@@ -49,7 +85,8 @@ def read_results(place: Path) -> list[Result]:
         summary = json.loads(path.read_bytes())
         if summary["version"] > VERSION:
             raise BadInput(f"{path} is in version {summary['version']} of zoo's format: upgrade zoo to read it")
-        if all({"model", "passed", "checks", "job"} <= result.keys() for result in summary["results"]):
+        is_summary = summary_of([]).keys() <= summary.keys()
+        if is_summary and all({"model", "passed", "checks", "job"} <= result.keys() for result in summary["results"]):
             return list(summary["results"])
     except (ValueError, KeyError, TypeError, AttributeError):
         pass

@@ -28,6 +28,7 @@ READER_GONE = 141
 
 
 def main(arguments: Sequence[str]) -> int:
+    output.keep_secrets_of(arguments)
     with warnings.catch_warnings():
         if not os.environ.get("ZOO_DEBUG"):
             warnings.simplefilter("ignore")
@@ -103,10 +104,7 @@ def _withdraw_earlier_reports(arguments: list[str]) -> None:
     if out and out.is_dir():
         from zoo.validate.reports import files
 
-        baseline = given.get("--baseline")
-        files.withdraw(
-            out, keep_results=bool(baseline and out.resolve() in (baseline.resolve(), baseline.resolve().parent))
-        )
+        files.withdraw(out, given.get("--baseline"))
 
 
 def _explain(error: Exception) -> tuple[str, int]:

@@ -2,15 +2,16 @@
 
 import os
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
+from itertools import tee
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from zoo.checkpoints import atomic, atomic_folder, table, writing
+from zoo.checkpoints import atomic_folder, replacing, table, writing
 from zoo.checkpoints.checkpoint import Checkpoint
-from zoo.checkpoints.configs import QUANTIZATION
-from zoo.checkpoints.paths import index_path
+from zoo.checkpoints.configs import QUANTIZATION, is_adapter
+from zoo.checkpoints.reading import open_source
 from zoo.errors import BadInput, from_os_error, warn
 from zoo.flags import takes
 from zoo.models import sources
@@ -18,6 +19,7 @@ from zoo.models.sources import Source
 from zoo.options import ConvertOptions
 from zoo.pipeline.convert.origin import Origin, in_float32, of_module, open_origin
 from zoo.pipeline.convert.result import Conversion
+from zoo.pipeline.read_files import read_files
 
 if TYPE_CHECKING:
     from torch import nn
@@ -69,14 +71,19 @@ def _open(source: "Source | nn.Module", dest: Path, asked: ConvertOptions, forma
         # One call serves every format, so a module may come with its inputs even where nothing runs it.
         is_idle = asked.inputs is not None and not is_graph and (format == table.GGUF or not asked.quantize)
         (replace(asked, inputs=None) if is_idle else asked).refuse_unused(format, has_model=True)
-        _check_destination(dest, asked, format)
+        _check_destination(dest, asked, format, read_files(None, asked))
         origin = of_module(source, asked, opened)
         origin.notes += ["the inputs were not run: this format needs none"] if is_idle else []
         return origin
     has_config = format in (table.FOLDER, table.GGUF) and not is_graph
-    model, file = _model_and_file(source, asked, is_graph or has_config or asked.quantize == "int8-dynamic")
+    needs_model = is_graph or has_config or asked.quantize == "int8-dynamic"
+    model, file = _model_and_file(source, asked, needs_model)
+    if needs_model and model is None and not asked.base:
+        _refuse_an_adapter(source)
+    if needs_model and model is None and asked.base and not has_config:
+        model = asked.base if sources.is_model(asked.base) else sources.model_in(asked.base)
     asked.refuse_unused(format, has_model=model is not None)
-    _check_destination(dest, asked, format)
+    _check_destination(dest, asked, format, read_files(source, asked))
     if has_config:
         from zoo.pipeline.convert.published import open_published
 
@@ -95,12 +102,22 @@ def _model_and_file(source: Source, asked: ConvertOptions, needs_model: bool) ->
     return (model, asked.checkpoint) if model else (asked.model, source)
 
 
-def _check_destination(dest: Path, asked: ConvertOptions, format: str, read: Iterable[Path] = ()) -> None:
+def _refuse_an_adapter(source: Source) -> None:
+    found = False
+    with suppress(BadInput), open_source(sources.local_path(source)) as weights:
+        found = is_adapter(weights)
+    if found:
+        raise BadInput("the source is only a LoRA adapter. Say which model to merge it into: add --base MODEL.")
+
+
+def _check_destination(dest: Path, asked: ConvertOptions, format: str, read: Iterable[Path]) -> None:
     if format == table.FOLDER:
         return atomic_folder.check_destination(dest, asked.force, read)
-    atomic.check_destination(dest, asked.force, read)
-    if asked.shard_size:
-        atomic.check_destination(index_path(dest), asked.force)
+    if format not in table.WRITERS:
+        return replacing.check([dest], asked.force, read)
+    is_copy = not (asked.for_provenance or asked.model or asked.base)
+    read, copied = tee(read)
+    replacing.check(writing.outputs_of(dest, bool(asked.shard_size), copied if is_copy else ()), asked.force, read)
 
 
 def _convert_weights(origin: Origin, dest: Path, asked: ConvertOptions, result: Conversion) -> None:
@@ -118,11 +135,9 @@ def _convert_weights(origin: Origin, dest: Path, asked: ConvertOptions, result: 
         warn("these are the graph's initializers. An exporter may have renamed, transposed or folded the weights")
     if QUANTIZATION in weights.metadata and origin.weights.format != table.ONNX:
         result.notes.append("the codes and scales are copied as they are. Their library needs config.json beside them")
-    if any(tensor.quantization for tensor in weights.values()):
-        if result.format != "torch":
-            result.notes.append(f"{_ONLY_ZOO} Other loaders take its integer codes for the weights, with no error")
-        elif asked.quantize == "int8-weights":
-            result.notes.append(f"{_ONLY_ZOO} torch.load gives qint8 tensors, which a float model does not take")
+    is_int8 = any(tensor.quantization for tensor in weights.values())
+    if is_int8 and (result.format != "torch" or asked.quantize == "int8-weights"):
+        result.notes.append(f"{_ONLY_ZOO} Other loaders raise an error")
     result.files = writing.save(
         weights,
         dest,

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from zoo.checkpoints import atomic
+from zoo.checkpoints import atomic, writing
 from zoo.checkpoints.digest import weights_digest
 from zoo.checkpoints.tensor import CHUNK_BYTES, Tensor
 from zoo.errors import BadInput
@@ -13,6 +13,8 @@ from zoo.models import sources
 from zoo.models.build import Model
 from zoo.models.torch_state import from_torch
 from zoo.options import ValidateOptions
+from zoo.pipeline.read_files import read_files
+from zoo.redaction import Redactor
 from zoo.tasks.table import task_of
 from zoo.validate import metrics
 from zoo.validate.case import Case
@@ -49,7 +51,9 @@ def check_destination(asked: ValidateOptions) -> None:
         path = Path(asked.save_run).expanduser()
         if path.is_file() and not saved_runs.is_saved_run(path):
             raise BadInput(f"{path} exists and is not a saved run, so it is not replaced. Choose another name.")
-        atomic.check_destination(path, force=True)
+        if index := writing.outputs_of(path, is_sharded=False)[1:]:
+            raise BadInput(f"{path} stands for the shards of {index[0].name}. Choose another name for the run.")
+        atomic.check_destination(path, force=True, sources=read_files(None, asked))
 
 
 def saved_if_asked(case: Case, outcome: Outcome) -> Report:
@@ -79,9 +83,8 @@ def saved_if_asked(case: Case, outcome: Outcome) -> Report:
     }
     carried = outcome.beside + [row for row in rows if row.name in _ONLY_WHERE_IT_RAN]
     path = Path(options.save_run).expanduser()
-    saved_runs.save(
-        path, SavedRun(settings, case.batch, runs, differing, case.meaning.decoded, carried, report.unchecked)
-    )
+    saved = SavedRun(settings, case.batch, runs, differing, case.meaning.decoded, carried, report.unchecked)
+    saved_runs.save(path, saved, Redactor(model_args=options.model_args))
     report.written.append(str(path))
     return report
 
