@@ -25,7 +25,7 @@ def cast(checkpoint: Checkpoint, dtype: str, keep: Collection[str] = ()) -> Chec
     """Integers stay as they are. A tensor that the new type can't hold is an error when it is read."""
     checkpoint = gathered(checkpoint)
     kept = {checkpoint[name] for name in keep}
-    if tiny := [name for name in _tiny_biases(checkpoint, dtype) if checkpoint[name] not in kept]:
+    if tiny := [name for name in tiny_biases(checkpoint, dtype) if checkpoint[name] not in kept]:
         checkpoint.warnings.append(f"kept the type of {listing(tiny)}: {dtype} would flush these biases to zero")
         warn(checkpoint.warnings[-1])
         kept |= {checkpoint[name] for name in tiny}
@@ -67,7 +67,7 @@ def cast_tensor(name: str, tensor: Tensor, dtype: str) -> Tensor:
     return Tensor(dtype, tensor.shape, stream)
 
 
-def _tiny_biases(checkpoint: Checkpoint, dtype: str) -> Iterator[str]:
+def tiny_biases(checkpoint: Checkpoint, dtype: str) -> Iterator[str]:
     """A bias before a norm, or of attention's keys, has no effect, so honest training leaves it at nearly zero."""
     for name, tensor in checkpoint.items():
         if name.endswith("bias") and any(name[:-4] + leaf in checkpoint for leaf in ("weight", "kernel")):

@@ -9,19 +9,24 @@ from typing import Any
 
 import numpy as np
 
-from zoo.checkpoints import arrays
+from zoo.checkpoints import arrays, notes
 from zoo.checkpoints.checkpoint import Checkpoint, listing
 from zoo.checkpoints.configs import ADAPTER
 from zoo.checkpoints.dtypes import is_float
 from zoo.checkpoints.encodings.rows import row_batches, row_reader
 from zoo.checkpoints.streams import viewed
 from zoo.checkpoints.tensor import Tensor
-from zoo.converters.cast import cast_tensor, dequantize
+from zoo.converters.cast import cast_tensor
 from zoo.errors import BadInput
 from zoo.models.matching import pair_names
 
 _FACTOR = re.compile(r"(.*)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.default)?(?:\.weight|(\.bias))?")
-_APPLIED = ("r", "lora_alpha", "alpha_pattern", "rank_pattern", "use_rslora", "use_dora", "fan_in_fan_out", "lora_bias")
+_TOKENS = re.compile(r"(.*)\.token_adapter\.trainable_tokens_delta(?:\.default)?")
+_WRAPPER = re.compile(r"\.((token_adapter\.)?base_layer|modules_to_save(\.default)?)\.")
+_APPLIED = (
+    *("r", "lora_alpha", "alpha_pattern", "rank_pattern", "use_rslora", "use_dora", "fan_in_fan_out", "lora_bias"),
+    "trainable_token_indices",
+)
 # They chose the layers or shaped the training, and the tensors show the result.
 _WITHOUT_EFFECT = (
     *("peft_type", "peft_version", "task_type", "auto_mapping", "base_model_name_or_path", "revision", "bias"),
@@ -33,24 +38,36 @@ _KEEPING_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal")  # Othe
 
 
 def merge(adapter: Checkpoint, base: Checkpoint) -> tuple[Checkpoint, list[str]]:
-    """The base with the adapter in it, and notes."""
-    config, base = _config(adapter), dequantize(base)
+    """The base, which holds plain floats, with the adapter in it, and notes. No sum is rounded to under float32."""
+    config = _config(adapter)
     layers: dict[str, dict[str, Tensor]] = {}
-    whole: dict[str, Tensor] = {}  # layers that were trained in full, and biases
+    whole: dict[str, Tensor] = {}  # layers that were trained in full or resized, and biases
+    rows: dict[str, Tensor] = {}  # of single tokens
     for name, tensor in adapter.items():
         name = name.removeprefix("base_model.model.")
         if factor := _FACTOR.fullmatch(name):
             layers.setdefault(factor[1], {})[factor[2] + (factor[3] or "")] = tensor
-        elif re.search(r"lora_|trainable_tokens|original_module", name):
+        elif tokens := _TOKENS.fullmatch(name):
+            rows[f"{tokens[1]}.weight"] = tensor
+        elif re.search(r"lora_|trainable_tokens", name):
             raise BadInput(f"zoo does not know how to merge the adapter's tensor {name}")
-        else:
-            whole[re.sub(r"\.(base_layer|modules_to_save(\.default)?)\.", ".", name)] = tensor
+        elif ".original_module." not in name:  # Its trained copy runs in its place.
+            whole[_WRAPPER.sub(".", name)] = tensor
     if not layers:
         raise BadInput("--base is for a LoRA adapter, and the source has no lora_A and lora_B tensors")
     targets = {layer: _target(layer, layers) for layer in layers}
-    pairs = pair_names(base.entries, [*targets.values(), *whole])
+    pairs = pair_names(base.entries, dict.fromkeys([*targets.values(), *whole, *rows]))
     targets = {layer: pairs.get(name, name) for layer, name in targets.items()}
-    entries = base.entries | {pairs.get(name, name): tensor for name, tensor in whole.items()}
+    ties = {name: group for group in base.ties for name in group}
+    entries = dict(base.entries)
+    for name, tensor in whole.items():
+        if not _is_trained_apart(name, config):
+            entries |= dict.fromkeys(ties.get(pairs.get(name, name), ()), tensor)
+    entries |= {pairs.get(name, name): tensor for name, tensor in whole.items()}
+    tables = dict(entries)
+    for name, trained in rows.items():
+        own = pairs.get(name, name)
+        entries |= dict.fromkeys(ties.get(own, [own]), _with_rows(name, tables.get(own), trained, config))
     if missing := [layer for layer in layers if targets[layer] not in entries]:
         raise BadInput(
             f"the base has no weight for the adapter's {listing(missing)}: "
@@ -64,15 +81,50 @@ def merge(adapter: Checkpoint, base: Checkpoint) -> tuple[Checkpoint, list[str]]
             if (bias := name.removesuffix("weight") + "bias") not in entries:
                 raise BadInput(f"the adapter adds a bias to {layer}, which has none in the base")
             entries[bias] = _with_bias(entries[bias], factors["B.bias"], scale)
-    notes = [f"merged the adapter into {len(layers)} weights"]
+    notes.retie(entries, base.ties)
+    told = [f"merged the adapter into {len(layers)} weights"]
     if replaced := [name for name in whole if name in pairs]:
-        notes.append(f"took whole from the adapter: {listing(replaced)}")
+        told.append(f"took whole from the adapter: {listing(replaced)}")
     if added := [name for name in whole if name not in pairs]:
-        notes.append(f"added from the adapter, and not in the base: {listing(added)}")
+        told.append(f"added from the adapter, and not in the base: {listing(added)}")
     if untied := [name for group in base.ties if len({entries.get(name) for name in group}) > 1 for name in group]:
-        notes.append(f"no longer tied, as the adapter changes them differently: {listing(untied)}")
+        told.append(f"no longer tied, as the adapter changes them differently: {listing(untied)}")
     merged = replace(base, entries=entries, files=adapter.files + base.files, skipped=adapter.skipped + base.skipped)
-    return replace(merged, warnings=adapter.warnings + base.warnings), notes
+    return replace(merged, warnings=adapter.warnings + base.warnings), told
+
+
+def _is_trained_apart(name: str, config: dict[str, Any]) -> bool:
+    """peft trains a copy of each of modules_to_save, which leaves a tie."""
+    return any(f"{module}." in name for module in config.get("modules_to_save") or ())
+
+
+def _with_rows(name: str, table: Tensor | None, trained: Tensor, config: dict[str, Any]) -> Tensor:
+    """Although peft calls them a delta, the trained rows take the place of the table's."""
+    tokens = config.get("trainable_token_indices")
+    if isinstance(tokens, dict):  # A head that is not listed shares the rows of its table.
+        listed = [found for layer, found in tokens.items() if name.endswith(f"{layer}.weight")] or [*tokens.values()]
+        tokens = listed[0] if len(listed) == 1 else None
+    if table is None or not isinstance(tokens, list) or trained.shape != (len(tokens), *table.shape[1:]):
+        raise BadInput(f"the adapter's rows of {name} do not fit the base, or its trainable_token_indices")
+    if not all(isinstance(token, int) and 0 <= token < table.shape[0] for token in tokens):
+        raise BadInput(
+            f"the adapter trains tokens past the {table.shape[0]} rows of {name}, and does not hold the resized table. "
+            "Save it with save_embedding_layers=True."
+        )
+    wide = cast_tensor(name, table, _wide_type(table))
+
+    def stream() -> Iterator[bytes]:
+        read, values, places = row_reader(wide), trained.numpy(), np.array(tokens)
+        for start, count in row_batches(wide.shape):
+            batch, inside = read(count).copy(), (start <= places) & (places < start + count)
+            batch[places[inside] - start] = values[inside]
+            yield batch.tobytes()
+
+    return Tensor(wide.dtype, wide.shape, stream)
+
+
+def _wide_type(tensor: Tensor) -> str:
+    return "float64" if tensor.dtype == "float64" else "float32"
 
 
 def _target(layer: str, layers: Collection[str]) -> str:
@@ -157,7 +209,7 @@ def _merged(name: str, weight: Tensor, factors: dict[str, Tensor], scale: float,
             f"factors of shapes {up.shape} and {down.shape} do not fit {name}, of shape {weight.shape}: "
             "it is another base"
         )
-    wide: Any = np.float64 if weight.dtype == "float64" else np.float32
+    wide: Any = np.dtype(_wide_type(weight)).type
 
     def batches() -> Iterator[tuple[int, np.ndarray]]:
         left, right = up.numpy().astype(wide).reshape(outputs, rank), down.numpy().astype(wide).reshape(rank, inputs)
@@ -181,12 +233,12 @@ def _merged(name: str, weight: Tensor, factors: dict[str, Tensor], scale: float,
                 )
             yield batch.tobytes()
 
-    return cast_tensor(name, Tensor(np.dtype(wide).name, weight.shape, stream), weight.dtype)
+    return Tensor(_wide_type(weight), weight.shape, stream)
 
 
 def _with_bias(bias: Tensor, added: Tensor, scale: float) -> Tensor:
     if added.shape != bias.shape:
         raise BadInput(f"the adapter's bias of shape {added.shape} does not fit the base's {bias.shape}")
     return arrays.computed(
-        bias.dtype, bias.shape, lambda: bias.numpy().astype(float) + added.numpy().astype(float) * scale
+        _wide_type(bias), bias.shape, lambda: bias.numpy().astype(float) + added.numpy().astype(float) * scale
     )

@@ -58,6 +58,25 @@ def test_a_folder_keeps_its_types_or_takes_the_one_asked_for(name):
         assert Path("out", copied).read_bytes() == Path("repo", copied).read_bytes()
 
 
+def test_what_is_spared_is_not_rounded_on_loading_either():
+    model = save_repo(LLAMA)
+    model.model.norm.weight.data[0] = 1e6
+    model.save_pretrained("repo")
+    zoo.convert_checkpoint("repo", "out/", dtype="fp16", keep_float="model.norm")
+    assert load_file("out/model.safetensors")["model.embed_tokens.weight"].dtype == torch.float16
+    assert torch.equal(stock().model.norm.weight, model.model.norm.weight)
+
+
+@pytest.mark.filterwarnings("ignore::zoo.ZooWarning")
+@pytest.mark.parametrize("is_exact", [False, True])
+def test_a_module_of_two_types_loads_with_its_values(is_exact):
+    model = tiny(LLAMA).bfloat16()
+    model.model.norm.weight.data = model.model.norm.weight.data.float() / (2 if is_exact else 3)
+    zoo.convert_checkpoint(model, "out/")
+    assert stock().dtype == (torch.bfloat16 if is_exact else torch.float32)
+    assert torch.equal(stock().model.norm.weight.float(), model.model.norm.weight)
+
+
 def test_a_folder_is_written_without_torch():
     save_repo(LLAMA, dtype=torch.bfloat16)
     code = "import sys, zoo; zoo.convert_checkpoint('hf:repo', 'out/', dtype='fp16'); print('torch' in sys.modules)"

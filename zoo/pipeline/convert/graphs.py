@@ -15,9 +15,10 @@ from zoo.converters.onnx import cached, files
 from zoo.converters.onnx.export import Export, export, fixed_axes
 from zoo.errors import BadInput
 from zoo.models.batch import Batch
-from zoo.models.companions import companion_files
+from zoo.models.companions import companions_of
 from zoo.options import ConvertOptions
 from zoo.pipeline.convert.origin import Origin
+from zoo.pipeline.convert.parts import with_the_adapters_tokenizer
 from zoo.pipeline.convert.to_folder import copy_companion, write_config
 from zoo.progress import progress
 from zoo.tasks.base import Task
@@ -94,7 +95,7 @@ def save_folder(
             for path in files.write(files.noted(graph, provenance), folder / name)
         ]
         approve(written[0])
-        for name, source in companion_files(model.record).items():
+        for name, source in with_the_adapters_tokenizer(companions_of(model.record), origin).files.items():
             copy_companion(source, folder / name)
             written.append(folder / name)
         written += _settle_config(folder / model_files.CONFIG, model.module, asked)

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 from zoo.checkpoints.checkpoint import Checkpoint
 from zoo.checkpoints.digest import Provenance, weights_digest
-from zoo.checkpoints.tensor import Tensor
 from zoo.errors import BadInput
 from zoo.flags import given
 from zoo.models import registry, sources
@@ -50,16 +49,13 @@ def open_origin(
     notes: list[str] = []
     adapter = weights.paths[0].parent if asked.base else None
     if asked.base:
-        from zoo.converters import lora
-        from zoo.pipeline.load import open_checkpoint
+        from zoo.pipeline.convert import merging
 
-        base = opened.enter_context(open_checkpoint(asked.base))
-        weights, notes = lora.merge(
-            weights, widened(base, asked) if is_graph or asked.dtype or asked.quantize else base
-        )
-        if model and registry.resolve(model).library == "hf" and len(weights.ties) < len(base.ties):
-            asked = replace(asked, model_args={"tie_word_embeddings": False, **asked.model_args})
+        base = merging.open_base(weights, model, asked, opened)
+        weights, notes = merging.merged(weights, base, asked, is_graph)
     provenance = provenance_of(file, model, weights, asked)
+    if asked.base and model and (record := registry.resolve(model)).library == "hf":
+        asked = replace(asked, model_args=merging.changed_settings(record, base, weights) | dict(asked.model_args))
     if asked.dtype or asked.quantize:
         from zoo.checkpoints.encodings.table import gathered
 
@@ -124,19 +120,10 @@ def provenance_of(file: Source, model: str | None, weights: Checkpoint, asked: C
     return Provenance(sources.label(file), weights.paths, options)
 
 
-def widened(base: Checkpoint, asked: ConvertOptions) -> Checkpoint:
-    """A merge is rounded to its base's type. Where another type is asked for, it is rounded only to that."""
-    from zoo.converters import cast, patterns
-
-    def wide(name: str, tensor: Tensor) -> Tensor:
-        is_spared = any(patterns.covers(pattern, name) for pattern in asked.keep_float)
-        return tensor if is_spared or tensor.dtype == "float64" else cast.cast_tensor(name, tensor, "float32")
-
-    return cast.dequantize(base).mapped(wide)
-
-
 def public_name(model: str) -> str:
     """A factory's file or a model's folder, without the folders of this machine."""
+    if not sources.is_model(model):
+        return f"hf:{sources.label(model)}"
     library, _, path = model.partition(":")
     if library.lower() == "hf" and Path(path).is_dir():
         return f"hf:{sources.label(path)}"

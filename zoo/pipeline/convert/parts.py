@@ -30,7 +30,7 @@ class Parts:
 def parts_of(origin: Origin, weights: Checkpoint, asked: ConvertOptions, scratch: Path, opened: ExitStack) -> Parts:
     """`weights` are the origin's, as they are to be written. `scratch` is an empty folder for the time of `opened`."""
     if origin.record is not None and origin.record.library == "hf":
-        companions = _with_the_adapters_tokenizer(companions_of(origin.record), origin)
+        companions = with_the_adapters_tokenizer(companions_of(origin.record), origin)
         if model_files.CONFIG not in companions.files:
             raise BadInput(f"{origin.record.name} has no {model_files.CONFIG}")
         config = model_config.read_config(companions.files[model_files.CONFIG])
@@ -72,7 +72,7 @@ def _tied_once(weights: Checkpoint, config: Config, record: ModelRecord) -> Chec
     return replace(weights, entries={name: entry for name, entry in weights.entries.items() if name not in spare})
 
 
-def _with_the_adapters_tokenizer(companions: Companions, origin: Origin) -> Companions:
+def with_the_adapters_tokenizer(companions: Companions, origin: Origin) -> Companions:
     """A trainer saves the tokenizer beside the adapter, with the tokens and the chat template that it trained on."""
     found = companions_in(origin.adapter).files if origin.adapter else {}
     if not (own := {name: path for name, path in found.items() if model_files.is_tokenizer(name)}):

@@ -14,10 +14,9 @@ from zoo.models import pretrained, registry, sources
 from zoo.models.records import ModelRecord
 from zoo.models.sources import Source
 from zoo.options import ConvertOptions
-from zoo.pipeline.convert.origin import Origin, open_origin, provenance_of, public_name, widened
+from zoo.pipeline.convert.origin import Origin, open_origin, provenance_of, public_name
 
 _WRAPPED = re.compile(r"^module\.|(^|\.)(_orig_mod|_\w+_wrapped_module|base_layer)\.")
-_TOKEN_TABLE = re.compile(r"emb|wte|lm_head|shared")
 
 
 def open_published(model: str | None, file: Source | None, asked: ConvertOptions, opened: ExitStack) -> Origin:
@@ -70,14 +69,13 @@ def _is_stock(weights: Checkpoint) -> bool:
 
 def _merged(file: Source, base: Checkpoint, asked: ConvertOptions, opened: ExitStack) -> Origin | None:
     """None where only the module can tell what the adapter's names mean, or whether a tie survives it."""
-    from zoo.converters import cast, lora
+    from zoo.pipeline.convert import merging
 
     adapter = opened.enter_context(sources.open_file_source(file, to_merge=True))
-    if configs.ADAPTER not in adapter.metadata or any(map(_TOKEN_TABLE.search, adapter)):
+    if configs.ADAPTER not in adapter.metadata or merging.changes_a_token_table(adapter):
         return None
-    base = widened(base, asked) if asked.dtype or asked.quantize else cast.dequantize(base)
     try:
-        weights, notes = lora.merge(adapter, base)
+        weights, notes = merging.merged(adapter, base, asked)
     except BadInput:
         return None
     if any(name not in base or tensor.shape != base[name].shape for name, tensor in weights.items()):

@@ -14,12 +14,13 @@ from zoo.checkpoints.configs import Config
 from zoo.checkpoints.digest import Provenance
 from zoo.checkpoints.reading import open_file
 from zoo.checkpoints.tensor import Tensor
-from zoo.converters import cast, patterns
+from zoo.converters import cast, patterns, survival
 from zoo.errors import BadInput, CheckFailed, warn
 from zoo.options import ConvertOptions
 from zoo.pipeline.convert.origin import Origin
 from zoo.pipeline.convert.parts import Parts, parts_of
 from zoo.pipeline.convert.result import Conversion
+from zoo.redaction import public_config
 
 
 def convert_to_folder(origin: Origin, dest: Path, asked: ConvertOptions, result: Conversion) -> None:
@@ -82,10 +83,17 @@ def _describing(parts: Parts, asked: ConvertOptions, result: Conversion) -> Conf
     dtype = asked.dtype or types[0]
     if stated and stated != dtype and not asked.dtype and parts.check_folder is None:
         result.notes.append(f"the source's config says {stated}, and its tensors are {dtype}: the new one says so")
-    if len(types) > 1:
-        others = [name for name, tensor in parts.weights.items() if tensor.dtype in types and tensor.dtype != dtype]
-        warn(f"from_pretrained will cast {listing(others)} to {dtype} too, unless it is given dtype=torch.float32")
+    if dtype in ("float16", "bfloat16") and (others := _rounded_on_loading(parts.weights, dtype, asked)):
+        result.notes.append(f"the config says float32, or from_pretrained would round {listing(others)} to {dtype}")
+        dtype = "float32"
     return model_config.with_dtype(config, dtype)
+
+
+def _rounded_on_loading(weights: Checkpoint, dtype: str, asked: ConvertOptions) -> list[str]:
+    """A cast also leaves alone the biases that are nearly zero. They are no reason to load a model in float32."""
+    tiny = set(cast.tiny_biases(weights, dtype)) if asked.dtype else ()
+    others = [name for name, tensor in weights.items() if tensor.dtype in model_config.FLOATS and tensor.dtype != dtype]
+    return [name for name in others if name not in tiny and not survival.is_exact_in(weights[name], dtype)]
 
 
 def _convert_module(source: Path, dest: Path, asked: ConvertOptions) -> None:
@@ -99,7 +107,7 @@ def _convert_module(source: Path, dest: Path, asked: ConvertOptions) -> None:
 
 
 def write_config(path: Path, config: Config) -> None:
-    _write(path, (json.dumps(config, indent=2) + "\n").encode())
+    _write(path, (json.dumps(public_config(config), indent=2) + "\n").encode())
 
 
 def copy_companion(source: Path, dest: Path) -> None:
@@ -107,9 +115,11 @@ def copy_companion(source: Path, dest: Path) -> None:
     if dest.suffix == ".json":
         data = data.removeprefix(codecs.BOM_UTF8)  # Loaders fail on it.
         try:
-            json.loads(data)
+            settings = json.loads(data)
         except ValueError as error:
             raise BadInput(f"{source} is not valid JSON, so the folder would not load ({error})") from None
+        if dest.name.endswith("config.json") and public_config(settings) != settings:
+            return write_config(dest, settings)
     _write(dest, data)
 
 
