@@ -50,5 +50,9 @@ def _between_layers(trial: Trial, allowed: dict[str, float]) -> str | None:
 
 
 def _first_beyond(layers: Sequence[LayerResult], limit: float, gradient_limit: float) -> str | None:
-    beyond = (layer for layer in layers if layer.error > limit or (layer.parameter_error or 0.0) > gradient_limit)
+    beyond = (
+        layer
+        for layer in layers
+        if layer.error > max(limit, layer.limit or 0.0) or (layer.parameter_error or 0.0) > gradient_limit
+    )
     return next((layer.name for layer in beyond), None)

@@ -6,27 +6,51 @@ import re
 import subprocess
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import zoo
-from zoo.errors import Unavailable, brief, of_the_machine
+from zoo.errors import GpuUnavailable, Unavailable, brief, of_the_machine, warn
 from zoo.flags import one_device
 from zoo.validate.runtimes.capture import graph_of
 
 CPU = torch.device("cpu")
 _CUBLAS_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
+T = TypeVar("T")
+
+CUDNN = "the algorithm that cuDNN or fused attention chose"
+FUSED_ENCODER = "nn.TransformerEncoderLayer's fused kernel, whose GELU is the tanh form on CUDA,"
+
+
+def first_that_works(name: str, work: Callable[[str], T]) -> tuple[T, str | None]:
+    """Calls `work` with a device's name. Only `auto` may take the CPU in a GPU's place, and then this says why."""
+    if name != "auto":
+        return work(name), None
+    if not (why := why_no_gpu()):
+        try:
+            resolve("gpu")
+            return work(name), None
+        except GpuUnavailable as error:
+            why = error.cause
+    return work("cpu"), why
+
+
+def wherever_it_works(name: str, work: Callable[[str], T]) -> T:
+    """For work whose result has no place to say that a GPU was passed over."""
+    result, why = first_that_works(name, work)
+    if why and not why_no_gpu():
+        warn(f"--device auto chose the CPU: {why}")
+    return result
 
 
 def resolve(name: str) -> torch.device:
-    """Only `auto` may choose the CPU in a GPU's place."""
     name = one_device(name)
     if name == "cpu" or (name == "auto" and why_no_gpu()):
         return CPU
@@ -38,10 +62,10 @@ def resolve(name: str) -> torch.device:
     os.environ.setdefault(_CUBLAS_WORKSPACE, ":4096:8")  # cuBLAS reads it once, before its first use.
     device = torch.device("cuda", index)
     try:  # A card that is listed may still be unusable, and that must not look like a fault in the model.
-        torch.zeros(1, device=device).item()
+        torch.zeros(1, device=device).add(1).item()  # Zeros alone need no kernel.
         torch.backends.cudnn.version()
     except RuntimeError as error:
-        raise of_the_machine(error) or Unavailable(f"{device} can't be used: {brief(error)}") from error
+        raise GpuUnavailable(str(of_the_machine(error) or f"{device} can't be used: {brief(error)}")) from error
     return device
 
 
@@ -115,10 +139,14 @@ def arithmetic(
 
 
 @contextmanager
-def without_library_kernels() -> Iterator[None]:
+def without(kernels: Collection[str]) -> Iterator[None]:
     with ExitStack() as undo:
-        _set(undo, torch.backends.cudnn, "enabled", False)
-        undo.enter_context(sdpa_kernel(SDPBackend.MATH))
+        if CUDNN in kernels:
+            _set(undo, torch.backends.cudnn, "enabled", False)
+            undo.enter_context(sdpa_kernel(SDPBackend.MATH))
+        if FUSED_ENCODER in kernels:
+            undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+            torch.backends.mha.set_fastpath_enabled(False)
         yield
 
 
@@ -144,8 +172,13 @@ def environment(device: torch.device) -> dict[str, Any]:
 
 
 def _set(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
-    undo.callback(setattr, owner, name, getattr(owner, name))
-    setattr(owner, name, value)
+    undo.callback(_write, owner, name, getattr(owner, name))
+    _write(owner, name, value)
+
+
+def _write(owner: Any, name: str, value: Any) -> None:
+    with torch.backends.__allow_nonbracketed_mutation():  # torch's test helpers forbid it, for fear that it stays.
+        setattr(owner, name, value)
 
 
 def _set_tf32(undo: ExitStack, allowed: bool) -> None:
@@ -153,10 +186,10 @@ def _set_tf32(undo: ExitStack, allowed: bool) -> None:
     backends: Any = torch.backends
     newer = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul)
     for owner in newer:
-        undo.callback(setattr, owner, "fp32_precision", owner.fp32_precision)
+        undo.callback(_write, owner, "fp32_precision", owner.fp32_precision)
     older: list[tuple[Callable[[], Any], Callable[[Any], None], Any]] = [
         (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest"),
-        (lambda: backends.cudnn.allow_tf32, partial(setattr, backends.cudnn, "allow_tf32"), True),
+        (lambda: backends.cudnn.allow_tf32, partial(_write, backends.cudnn, "allow_tf32"), True),
     ]
     for read, write, default in older:
         try:
@@ -164,11 +197,12 @@ def _set_tf32(undo: ExitStack, allowed: bool) -> None:
         except RuntimeError:  # The caller used the newer flags, and torch then refuses to read the older.
             undo.callback(write, default)
     torch.set_float32_matmul_precision("highest")
-    backends.cuda.matmul.allow_tf32 = backends.cudnn.allow_tf32 = allowed
+    for owner in (backends.cuda.matmul, backends.cudnn):
+        _write(owner, "allow_tf32", allowed)
     if not allowed:
         for owner in newer[:3]:
             if owner.fp32_precision == "tf32":  # inherited from torch.backends.fp32_precision
-                owner.fp32_precision = "ieee"
+                _write(owner, "fp32_precision", "ieee")
 
 
 def _cpu_name() -> str:

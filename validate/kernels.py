@@ -4,27 +4,26 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from zoo.validate.ledger import Finding
-from zoo.validate.metrics import module_of
+from zoo.validate.metrics import Explained, module_of
 from zoo.validate.policy.records import Place
 from zoo.validate.reports.report import FAILED, WHOLE_MODEL, Check
 
-CAUSE = "the algorithm that cuDNN or fused attention chose loses this much: without them, the run passes"
 _MUCH_LESS, _NEAR_THE_LIMIT = 2, 3
 
 
-def losses(findings: Sequence[Finding], without: Sequence[Finding]) -> dict[Place, float]:
+def losses(findings: Sequence[Finding], without: Sequence[Finding], cause: str) -> dict[Place, Explained]:
     """Where the library's algorithm costs enough to fail, on this batch or on another."""
     plain = _by_place(without)
     limits = {found.row.key: found.row.limit or 0.0 for found in findings if found.row}
     return {
-        place: error
+        place: Explained(error, cause)
         for place, error in _by_place(findings).items()
         if error > (limits[place.check] if error <= _MUCH_LESS * plain.get(place, 0.0) else 0)
         and (error > limits[place.check] / _NEAR_THE_LIMIT or not place.layer)
     }
 
 
-def explained(findings: Sequence[Finding], accepted: Mapping[Place, float]) -> Iterator[Finding]:
+def explained(findings: Sequence[Finding], accepted: Mapping[Place, float], cause: str) -> Iterator[Finding]:
     """The findings of a run that passes without the library. A row passes within the limits that a record accepts."""
     for finding in findings:
         if (row := finding.row) is None or row.status != FAILED or not finding.errors:
@@ -34,7 +33,7 @@ def explained(findings: Sequence[Finding], accepted: Mapping[Place, float]) -> I
         again = Check.of(row.stage, row.name, finding.errors, limits)
         source = row.limit_source if again.limit == row.limit else "accepted"
         again.cpu_error, again.direct_difference = row.cpu_error, row.direct_difference
-        yield replace(finding, row=replace(again, limit_source=source, reason=CAUSE))
+        yield replace(finding, row=replace(again, limit_source=source, reason=cause))
 
 
 def _by_place(findings: Sequence[Finding]) -> dict[Place, float]:

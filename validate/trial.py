@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from zoo.progress import progress
 from zoo.validate import deviations, metrics
@@ -16,6 +17,7 @@ from zoo.validate.outputs import Paired
 from zoo.validate.policy import limits
 from zoo.validate.reference.decisions import Decision
 from zoo.validate.reference.float64 import in_float64, yardsticks
+from zoo.validate.reference.in_order import SummingInOrder
 from zoo.validate.reference.probes import FAINT, faint_input_errors
 from zoo.validate.reference.sums import noting_sums
 from zoo.validate.reference.twins import Twins, layers_of
@@ -124,8 +126,9 @@ class Trial:
             probed = faint_input_errors(self.float64, self.runtime, self.watch.calls, self.reference_setup, self.setup)
         judged = self.judge_calls(self.watch.calls)
         for layer in judged.results:
-            if (error := probed.get(layer.name.replace(WHOLE_MODEL, ""), 0.0)) > self.limits.layer >= layer.error:
-                layer.tensor, layer.error = FAINT, error
+            error = probed.get(layer.name.replace(WHOLE_MODEL, ""), 0.0)
+            if error > self.limits.layer and layer.error <= (layer.limit or 0.0):
+                layer.tensor, layer.error, layer.limit = FAINT, error, self.limits.layer
         return judged
 
     def judge_calls(self, calls: list[Call], with_buffers: bool = True) -> Layers:
@@ -137,11 +140,10 @@ class Trial:
             self.float64.prepared(self.reference_setup, sparing=True),
             progress(f"{self.stage}: judging layers", len(calls)) as advance,
         ):
-            twins = Twins(self.float64, self.stage, self.limits.flip, self.setup.batch.kept)
+            twins = Twins(self.float64, self.stage, self.limits, self.setup.batch.kept)
             while calls:
                 advance(1)
                 if result := twins.judge(calls.pop(0), with_buffers):
-                    result.limit, result.parameter_limit = self.limits.layer, self.limits.layer_gradient
                     results.append(result)
         return Layers(results, twins.decided, twins.unjudged)
 
@@ -193,6 +195,14 @@ class Trial:
     @cached_property
     def yardstick_errors(self) -> dict[str, Errors]:
         return self.errors_of(self.yardstick, self.reference, self.weights) if self.yardstick else {}
+
+    @cached_property
+    def lost_in_long_sums(self) -> dict[str, float]:
+        """By kind of tensor."""
+        with sdpa_kernel(SDPBackend.MATH), SummingInOrder() as summing:
+            rough = self.replayed(self.float64)
+        errors = self.errors_of(rough, self.reference, self.weights) if summing.met_one else {}
+        return {kind: lost for kind, found in errors.items() if math.isfinite(lost := metrics.worst(found))}
 
     @cached_property
     def direct_errors(self) -> dict[str, Errors]:

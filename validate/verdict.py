@@ -7,6 +7,7 @@ from zoo.progress import progress
 from zoo.validate import culprit, deviations, kernels
 from zoo.validate.checks import table
 from zoo.validate.ledger import Finding, Item
+from zoo.validate.metrics import Explained
 from zoo.validate.policy.records import Place
 from zoo.validate.reports.report import FAILED, WHOLE_MODEL, Check, LayerResult, StepResult
 from zoo.validate.runtimes.base import Observation, RunFailed, Watch
@@ -23,7 +24,7 @@ class Verdict:
     steps: list[StepResult] = field(default_factory=list)
     run: Observation | None = None  # None where it did not finish
     watch: Watch | None = None  # with its layers judged, for a saved run
-    library_losses: dict[Place, float] = field(default_factory=dict)
+    library_losses: dict[Place, Explained] = field(default_factory=dict)
     without_library: "Verdict | None" = None
 
     @property
@@ -63,15 +64,15 @@ def _checked(trial: Trial) -> Verdict:
 
 
 def _apart_from_the_library(trial: Trial, verdict: Verdict) -> Verdict:
-    if (runtime := trial.runtime.without_library_kernels()) is None:
-        return verdict
-    with closing(runtime):
-        without = _checked(replace(trial, runtime=runtime))
-    if without.failed:
-        return verdict
-    findings = list(kernels.explained(verdict.findings, trial.case.record.accepted))
-    losses = kernels.losses(verdict.findings, without.findings)
-    return replace(verdict, findings=findings, library_losses=losses, without_library=Verdict(without.findings))
+    for suspect, runtime in trial.runtime.without_library_kernels():
+        with closing(runtime):
+            without = _checked(replace(trial, runtime=runtime))
+        if not without.failed:
+            cause = f"{suspect} loses this much: without it, the run passes"
+            findings = list(kernels.explained(verdict.findings, trial.case.record.accepted, cause))
+            losses = kernels.losses(verdict.findings, without.findings, cause)
+            return replace(verdict, findings=findings, library_losses=losses, without_library=Verdict(without.findings))
+    return verdict
 
 
 @progress("looking for the layer where it starts")

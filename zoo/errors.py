@@ -30,6 +30,15 @@ class Unavailable(ZooError):
     exit_status = 3
 
 
+class GpuUnavailable(Unavailable):
+    """The GPU can't do it, and the CPU may."""
+
+    @property
+    def cause(self) -> str:
+        """Without the advice."""
+        return str(self).partition(". ")[0].removeprefix("on the GPU: ").rstrip(".")
+
+
 class ZooWarning(UserWarning):
     """Something the user should know about a result that is still right."""
 
@@ -61,7 +70,7 @@ def from_os_error(error: OSError, subject: object = None) -> ZooError:
 # CUDA, cuDNN and ONNX Runtime give these failures no class of their own, so this is the one place that reads messages.
 _OUT_OF_MEMORY = (
     *("out of memory", "can't allocate memory", "cannot allocate memory", "failed to allocate memory"),
-    *("_alloc_failed", "bad_alloc", "storage size calculation overflowed", "array is too big"),
+    *("_alloc_failed", "_allocation_failed", "bad_alloc", "storage size calculation overflowed", "array is too big"),
 )
 _OF_THE_MACHINE = (
     (
@@ -74,7 +83,7 @@ _OF_THE_MACHINE = (
     ),
     (
         ("_status_not_initialized", "no kernel image is available", "driver version is insufficient"),
-        "CUDA's libraries can't start on this GPU. Check the driver, and that this torch supports the card.",
+        "CUDA's libraries can't start on this GPU: check the driver, and that this torch supports the card.",
     ),
 )
 
@@ -91,11 +100,14 @@ def of_the_machine(error: BaseException) -> Unavailable | None:
     if isinstance(error, ZooError):
         return error if isinstance(error, Unavailable) else None
     if is_out_of_memory(error):
-        return Unavailable(f"out of memory. Try a smaller --batch-size or --input-shape. ({brief(error)})")
+        kind = (
+            GpuUnavailable if any(word in str(error).lower() for word in ("cuda", "cudnn", "cublas")) else Unavailable
+        )
+        return kind(f"out of memory. Try a smaller --batch-size or --input-shape. ({brief(error)})")
     for cause in _causes(error):
         for words, advice in _OF_THE_MACHINE:
             if any(word in str(cause).lower() for word in words):
-                return Unavailable(f"{advice} ({brief(cause)})")
+                return GpuUnavailable(f"{advice} ({brief(cause)})")
     return None
 
 
@@ -127,5 +139,5 @@ def blaming(what: str, advice: str = "") -> Iterator[None]:
         raise
     except Exception as error:
         if unavailable := of_the_machine(error):
-            raise Unavailable(f"{what}: {unavailable}") from error
+            raise type(unavailable)(f"{what}: {unavailable}") from error
         raise BadInput(f"{what}: {brief(error)}" + (f"\n{advice}" if advice else "")) from error

@@ -14,12 +14,14 @@ parser = argparse.ArgumentParser(prog="stand_in", description=__doc__, allow_abb
 parser.add_argument("--winograd", action="store_true", help="cuDNN picks Winograd's algorithm where it can")
 parser.add_argument("--busy", action="store_true", help="another process holds the card")
 parser.add_argument("--cudnn-mismatch", action="store_true", help="cuDNN is older than torch needs")
+parser.add_argument("--unsupported", action="store_true", help="torch has no kernels for the card")
+parser.add_argument("--accumulators", type=int, default=1, metavar="N", help="in which a long product is summed")
 parser.add_argument("--memory", type=int, metavar="BYTES", help="of the card")
 parser.add_argument("--count", type=int, default=1, help="of cards")
 
 words, at = sys.argv[1:], 0
 while at < len(words) and (words[at].startswith("--") or words[at] == "-h"):
-    at += 2 if words[at] in ("--memory", "--count") else 1
+    at += 2 if words[at] in ("--memory", "--count", "--accumulators") else 1
 card = Card(**vars(parser.parse_args(words[:at])))
 if not words[at:]:
     parser.error("give a script, or -m and a module")

@@ -1,11 +1,13 @@
-"""How a card's products differ from a CPU's: TF32 operands, float32 sums of half-precision terms, and Winograd."""
+"""How a card's products differ from a CPU's: TF32, long sums, sums of half-precision terms, Winograd and GELU."""
 
 from functools import cache
 
 import numpy as np
 import torch
+from torch.nn import functional
 
 _HALVES = (torch.float16, torch.bfloat16)
+_LONG = 4096  # terms. Shorter sums are left to the CPU's library, for time.
 # The positions of the arguments that are multiplied.
 FACTORS = {
     "mm": (0, 1),
@@ -24,7 +26,7 @@ def as_tf32(values: torch.Tensor) -> torch.Tensor:
     return torch.where(values.isnan(), values, rounded.view(torch.float32))
 
 
-def product(name, operator, args, kwargs, winograd: bool):
+def product(name, operator, args, kwargs, winograd: bool, accumulators: int):
     kinds = {item.dtype for item in args if isinstance(item, torch.Tensor)}
     if "out" in kwargs or len(kinds) > 1 or not kinds <= {torch.float32, *_HALVES}:
         return operator(*args, **kwargs)
@@ -36,6 +38,9 @@ def product(name, operator, args, kwargs, winograd: bool):
     tf32 = (torch.backends.cudnn.conv if by_cudnn else torch.backends.cuda.matmul).fp32_precision == "tf32"
     given = [as_tf32(item) if tf32 and at in FACTORS[name] else item for at, item in enumerate(args)]
     result = operator(*given, **kwargs)
+    if name.endswith("mm") and accumulators and not kwargs and given[-1].shape[-2] >= _LONG:
+        result.copy_(_in_accumulators(*given[-2:], accumulators))
+        return result.add_(given[0]) if len(given) == 3 else result
     if name == "convolution":
         image, weight, bias, *layout = given
         if winograd and by_cudnn and _suits_winograd(weight, *layout):
@@ -49,6 +54,40 @@ def product(name, operator, args, kwargs, winograd: bool):
         if tf32 and of_bias is not None and args[-1][2]:  # No product is involved.
             of_bias.copy_(args[0].transpose(0, 1).flatten(1).sum(1))
     return result
+
+
+def _in_accumulators(left, right, count):
+    """Each takes a run of the terms, one after another, as a kernel that splits the summed axis does."""
+    total = 0
+    for columns, rows in zip(left.mT.contiguous().chunk(count, -2), right.chunk(count, -2), strict=True):
+        summed = left.new_zeros(*left.shape[:-1], right.shape[-1])
+        for column, row in zip(columns.unsqueeze(-1).unbind(-3), rows.unsqueeze(-2).unbind(-3), strict=True):
+            summed.addcmul_(column, row)
+        total = total + summed
+    return total
+
+
+def fused_encoder_layer(source, width, heads, *rest):
+    """torch._transformer_encoder_layer_fwd, in which cuBLASLt applies the tanh form of GELU."""
+    attention, (uses_gelu, norm_first, epsilon), weights, masking = rest[:4], rest[4:7], rest[7:15], rest[15:]
+
+    def attend(x):
+        return torch._native_multi_head_attention(
+            x, x, x, width, heads, *attention, masking[0], False, True, masking[1]
+        )
+
+    def feed(x):
+        hidden = functional.linear(x, *weights[4:6])
+        return (
+            functional.linear(
+                functional.gelu(hidden, approximate="tanh") if uses_gelu else hidden.relu(), *weights[6:]
+            ),
+        )
+
+    for block, norm in ((attend, weights[:2]), (feed, weights[2:4])):
+        source = source + block(functional.layer_norm(source, (width,), *norm, epsilon) if norm_first else source)[0]
+        source = source if norm_first else functional.layer_norm(source, (width,), *norm, epsilon)
+    return source
 
 
 def _suits_winograd(weight, stride, padding, dilation, transposed, _, groups) -> bool:

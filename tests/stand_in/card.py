@@ -22,6 +22,10 @@ class Card:
     winograd: bool = False  # cuDNN picks F(4x4, 3x3) for the float32 convolutions that suit it
     busy: bool = False  # another process holds it in exclusive mode: it can be listed, but not used
     cudnn_mismatch: bool = False  # the cuDNN that is loaded is older than the one that torch was built with
+    unsupported: bool = False  # older than this torch's kernels, which only memory's copies and fills don't need
+    accumulators: int = 1  # in which a long product is summed. With 0 the CPU's library sums it, in short blocks.
+    onnx_provider: bool = False  # ONNX Runtime has a CUDA provider
+    onnx_lacks: str = ""  # an operator that this provider leaves to the CPU
     memory: int | None = None  # in bytes
     allocations_left: int | None = None  # before memory runs out, to reach any point of a run
     count: int = 1
@@ -33,6 +37,7 @@ class Card:
     peak: int = field(init=False, default=0)
     started: bool = field(init=False, default=False)
     current: int = field(init=False, default=0)
+    sessions: list = field(init=False, default_factory=list)  # of ONNX Runtime
 
     def settings(self) -> str:
         return json.dumps({item.name: getattr(self, item.name) for item in fields(self) if item.init})

@@ -1,8 +1,11 @@
 """Above autograd: takes `device="cuda"` out of calls, and applies the rules that CUDA has for whole functions."""
 
+from contextlib import nullcontext
+
 import torch
 from torch.overrides import TorchFunctionMode
 
+from stand_in.arithmetic import fused_encoder_layer
 from stand_in.placement import HOST, UNDECIDED, Placement, storage_of, tensors_in
 
 _LEFT_ALONE = {"__get__", "__set__", "device", "to", "_parse_to"}
@@ -45,7 +48,9 @@ class Functions(TorchFunctionMode):
             if kwargs.get("generator") is not None:
                 raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
             kwargs = kwargs | {"device": torch.device("cpu")}
-        result = function(*args, **kwargs)
+        is_random = place != HOST and getattr(function, "__name__", "").startswith(("rand", "normal"))
+        with self.placement.drawing() if is_random else nullcontext():
+            result = function(*args, **kwargs)
         if not isinstance(result, torch.Tensor) or self.placement.of(result) == place:
             return result
         borrowed = any(storage_of(result) is storage_of(operand) for operand in tensors_in((args, kwargs)))
@@ -54,6 +59,8 @@ class Functions(TorchFunctionMode):
     def _on_card(self, name, function, args, kwargs):
         if name == "_pack_padded_sequence" and self.placement.on_card(args[1]):
             raise RuntimeError("'lengths' argument should be a 1D CPU int64 tensor, but got 1D cuda:0 Long tensor")
+        if name == "_transformer_encoder_layer_fwd":
+            return fused_encoder_layer(*args)
         if name in _WIDENED and torch.is_autocast_enabled("cuda") and kwargs.get("dtype") is None:
             args = [_widened(item) for item in args]
         result = function(*args, **kwargs)

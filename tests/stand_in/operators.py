@@ -6,9 +6,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from stand_in import arithmetic
+from stand_in.card import driver_error
 from stand_in.placement import HOST, UNDECIDED, Placement, storage_of, tensors_in
 
 _CROSS_DEVICES = {"copy_", "_foreach_copy_", "set_", "is_same_size", "_pack_padded_sequence", "_ctc_loss"}
+_NEED_NO_KERNEL = {"zeros", "empty", "copy_", "_to_copy", "_local_scalar_dense"}
 _TAKE_HOST_INDICES = {"index", "_unsafe_index", "index_put", "index_put_", "_index_put_impl_"}
 # Most operators take a CPU tensor with no dimensions as a number.
 _TAKE_NO_HOST_SCALAR = {"cat", "stack", "equal", "embedding", "gather", "index_select", "nll_loss_forward"}
@@ -59,13 +61,16 @@ class Operators(TorchDispatchMode):
         self.card.operators[name] += 1
         if name in self.card.failures:
             raise self.card.failures[name]
+        if self.card.unsupported and not (operator.is_view or name in _NEED_NO_KERNEL):
+            raise driver_error("no kernel image is available for execution on the device")
         by_cudnn = name.startswith("convolution") and torch.backends.cudnn.enabled
         if by_cudnn and self.card.cudnn_mismatch:
             raise RuntimeError("cuDNN error: CUDNN_STATUS_SUBLIBRARY_VERSION_MISMATCH")
         if name in arithmetic.FACTORS:
             with torch.profiler.record_function(f"stand-in cudnn_{name}") if by_cudnn else nullcontext():
-                return arithmetic.product(name, operator, args, kwargs, self.card.winograd)
-        return operator(*args, **kwargs)
+                return arithmetic.product(name, operator, args, kwargs, self.card.winograd, self.card.accumulators)
+        with self.placement.drawing() if torch.Tag.nondeterministic_seeded in operator.tags else nullcontext():
+            return operator(*args, **kwargs)
 
     def _refuse_mixing(self, name, args, operands):
         if name in _CROSS_DEVICES:

@@ -1,6 +1,7 @@
 """Where each tensor claims to be. The claim is on its storage, which views, `.data` and autograd all share."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch._C import DisableTorchFunction, TensorBase
@@ -40,7 +41,26 @@ class _Claim:
 
 class Placement:
     def __init__(self, card: Card):
-        self.card = card
+        self.card, self.generator, self._is_drawing = card, torch.Generator(), False
+        self.seed(0)
+
+    def seed(self, seed: int) -> None:
+        self.generator.manual_seed((seed + 0xCA2D) % 2**64)  # The same seed gives other numbers than the CPU's.
+
+    @contextmanager
+    def drawing(self) -> Iterator[None]:
+        """Random numbers come from the card's generator, and the CPU's stays where it is."""
+        if self._is_drawing:
+            yield
+            return
+        host, self._is_drawing = torch.default_generator.clone_state(), True
+        torch.default_generator.set_state(self.generator.get_state())
+        try:
+            yield
+        finally:
+            self.generator.set_state(torch.default_generator.get_state())
+            torch.default_generator.set_state(host.get_state())
+            self._is_drawing = False
 
     def of(self, tensor: torch.Tensor) -> int:
         claim = getattr(storage_of(tensor), "stand_in_claim", None)

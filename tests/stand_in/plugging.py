@@ -7,9 +7,10 @@ from unittest import mock
 
 import torch
 import torch._dynamo  # It lists torch's attributes once, and must see the real ones.
+from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 
-from stand_in import cuda_api, tensor_api
+from stand_in import cuda_api, onnx_provider, tensor_api
 from stand_in.card import Card
 from stand_in.functions import Functions
 from stand_in.operators import Operators
@@ -52,6 +53,8 @@ class _Plug:
             (torch.accelerator, {"is_available": lambda: False}),
             (torch.autocast, _autocast_on_the_cpu_too()),
             (torch.autograd, {"_engine_run_backward": self._with_functions(torch.autograd._engine_run_backward)}),
+            (nn.TransformerEncoderLayer, {"forward": _with_its_fused_path(nn.TransformerEncoderLayer.forward)}),
+            *onnx_provider.replacements(self.placement.card),
             (torch.export, {"export": self._traced_on_the_cpu(torch.export.export)}),
         ):
             self.attributes.enter_context(mock.patch.multiple(owner, **replacements))
@@ -85,6 +88,24 @@ class _Plug:
             return program
 
         return run
+
+
+def _with_its_fused_path(forward):
+    """The layer avoids its fused kernel under any function mode, and the stand-in's own must not count."""
+    has_torch_function = torch.overrides.has_torch_function
+
+    def apart_from_ours(tensors):
+        with _without_functions():
+            return has_torch_function(tensors)
+
+    @wraps(forward)
+    def run(layer, *args, **kwargs):
+        if torch.compiler.is_compiling() or layer.training:
+            return forward(layer, *args, **kwargs)
+        with mock.patch.object(torch.overrides, "has_torch_function", apart_from_ours):
+            return forward(layer, *args, **kwargs)
+
+    return run
 
 
 @contextmanager

@@ -5,10 +5,9 @@ from functools import partial
 from pathlib import Path
 
 import nets
-import onnxruntime
 import pytest
 import torch
-from support import check, exported, factory, failed
+from support import check, factory, failed
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
@@ -80,29 +79,6 @@ def test_reproducible_is_strict_unless_the_model_needs_a_kernel_that_is_not(devi
     port = copy.deepcopy(module)
     port.register_forward_pre_hook(note)
     assert zoo.validate_model(module, candidate=port, inputs=X, device=device).passed and seen == {(True, False, False)}
-
-
-@pytest.mark.stand_in
-@pytest.mark.parametrize("why", ["no CUDA provider", "would run Gemm on the CPU"])
-def test_auto_runs_a_graph_on_the_cpu_and_says_why(why, monkeypatch):
-    class OnlyInName(onnxruntime.InferenceSession):
-        """It claims the CUDA provider, and its trace shows where the nodes ran."""
-
-        def __init__(self, model, options, providers, **more):
-            super().__init__(model, options, ["CPUExecutionProvider"], **more)
-
-        def get_providers(self):
-            return ["CUDAExecutionProvider"]
-
-    providers = ["CUDAExecutionProvider"] * ("Gemm" in why) + ["CPUExecutionProvider"]
-    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: providers)
-    monkeypatch.setattr(onnxruntime, "InferenceSession", OnlyInName)
-    module = nets.seeded(nn.Linear, 12, 32)
-    judge = partial(zoo.validate_model, module, candidate=exported(module, X), inputs=X)
-    report = judge()
-    assert report.passed and report.device == "cpu" and any(why in note for note in report.notes)
-    with pytest.raises(zoo.Unavailable, match=why):
-        judge(device="gpu")
 
 
 @pytest.mark.parametrize("command", [["validate"], ["bench", "--runs", 1]])

@@ -7,6 +7,7 @@ from support import factory
 
 import zoo
 from zoo.pipeline.sweep.plan import plan
+from zoo.validate.metrics import Explained
 from zoo.validate.policy import records
 from zoo.validate.policy.records import Place
 
@@ -18,7 +19,7 @@ BOTH = {"inference.outputs": 3e-6, "training.outputs": 4e-6, "training.loss": 5e
 
 def entry(worst, conditions=CPU, layers="", **measured):
     made = records.new_entry(conditions, worst, {"date": "2026-01-01", "hardware": "a # b", **measured})
-    return records.accepting(made, {Place("inference.layers", layer): 1e-4 for layer in layers}, "cuDNN")
+    return records.accepting(made, {Place("inference.layers", layer): Explained(1e-4, "cuDNN") for layer in layers})
 
 
 def annotate():

@@ -20,7 +20,6 @@ def test_a_record_applies_to_the_same_run_and_says_why_not_to_another(cli, devic
     report = cli("validate", MLP, "--device", device, "--json").json
     assert report["tolerances"] == report["checks"][0]["limit_source"] == "recorded"
     for options, reason in (
-        (("--seed", 1), "other weights"),
         (("--batch-size", 4), "batch 8,12"),
         (("--precision", "bf16"), "fp32"),
     ):
@@ -52,6 +51,21 @@ def test_an_edited_limit_must_be_a_number(value, cli):
     set_limits(value)
     done = cli("validate", MLP)
     assert done.status == 2 and str(RECORD) in done.err
+
+
+def test_a_record_goes_on_judging_when_the_weights_change_and_is_never_the_looser_limit():
+    def judged(seed, **options):
+        module = nets.seeded(nets.mlp, seed=seed)
+        return zoo.validate_model(module, inputs=nets.noise(8, 12) + 300, precision="bf16", device="cpu", **options)
+
+    derived = check(judged(1), "inference.outputs").limit
+    record = Path(judged(0, record=True).written[0])
+    for limit, expected in ((0.03, (0.03, "recorded")), (0.2, (derived, "derived"))):
+        record.write_text(re.sub(r"limit = \S+", f"limit = {limit}", record.read_text()))
+        with pytest.warns(zoo.ZooWarning, match="is for other weights"):
+            row = check(judged(1), "inference.outputs")
+        assert (row.limit, row.limit_source) == expected and 0.03 < derived < 0.2
+    assert check(judged(0), "inference.outputs").limit == 0.2
 
 
 def test_the_ceiling_bounds_an_edited_limit_in_a_file_from_another_editor(cli):

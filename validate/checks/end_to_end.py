@@ -29,11 +29,15 @@ def limit_of(trial: Trial, kind: str, error: float) -> tuple[float, str]:
     (floor, ceiling), recorded = trial.limits.bounds(kind), trial.recorded.get(f"{trial.stage}.{kind}")
     if kind == "gradients" and trial.reference.open_ties:
         return ceiling, "ceiling"
-    if recorded is not None:
+    if recorded is not None and not trial.case.record.is_for_other_weights:
         return trial.limits.bounded(kind, recorded), "recorded"
     limit = floor
     if error > floor or trial.is_own_yardstick or trial.runtime.device.type == "cuda":
         limit = trial.limits.bounded(kind, limits.MARGIN * worst(trial.yardstick_errors.get(kind, {})))
+    if max(limit, trial.case.meaning.slack) < error <= ceiling and not trial.is_coarse:
+        limit = max(limit, min(limits.LONG_SUMS[0] * trial.lost_in_long_sums.get(kind, 0.0), ceiling))
+    if recorded is not None and (recorded := trial.limits.bounded(kind, recorded)) <= limit:
+        return recorded, "recorded"
     return (slack, "rounding") if (slack := trial.case.meaning.slack) > limit else (limit, "derived")
 
 

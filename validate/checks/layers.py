@@ -20,14 +20,17 @@ def check(trial: Trial) -> Iterator[Finding]:
         yield Finding.unchecked("layers", () if trial.why_no_layers else trial.layers_with_weights, why)
         return
     values: Errors = {}
+    allowed: dict[str, float] = {}
     gradients: Errors = {}
     for layer in found.results:
         key = f"{layer.name}: {layer.tensor}"
-        values[key] = max(layer.error, values.get(key, 0.0))
+        limit = layer.limit or trial.limits.layer
+        if key not in values or layer.error / limit > values[key] / allowed[key]:
+            values[key], allowed[key] = layer.error, limit
         if layer.parameter is not None and layer.parameter_error is not None:
             gradients[layer.parameter] = max(layer.parameter_error, gradients.get(layer.parameter, 0.0))
     judged = items("layers", (layer.name for layer in found.results))
-    yield Finding.measured(stage, "layers", values, trial.limits.layer, judged)
+    yield Finding.measured(stage, "layers", values, allowed, judged)
     if gradients:
         yield Finding.measured(stage, "layer gradients", gradients, trial.limits.layer_gradient)
     yield Finding.unchecked("layers", trial.layers_with_weights, "they were not seen running on this batch")

@@ -28,6 +28,8 @@ def check(trial: Trial) -> Iterator[Finding]:
             errors[name] = errors[name].where(measurable, 0)
             limit = max(limit, limits.MARGIN * float(honest.where(measurable, 0).max()))
     worst = {f"{name}, index {int(part.argmax())}": float(part.max()) for name, part in errors.items()}
+    if limit < max(worst.values()) <= ceiling and not trial.is_coarse:
+        limit = max(limit, min(limits.MARGIN * trial.lost_in_long_sums.get("outputs", 0.0), ceiling))
     yield Finding.measured(trial.stage, "outputs by part", worst, limit, source="derived")
 
 

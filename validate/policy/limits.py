@@ -12,6 +12,7 @@ WEIGHTS = 1e-6  # of a candidate's tensors, beyond the rounding of their encodin
 COMPUTED_WEIGHTS = 2e-5  # of those that it computed, such as a convolution with its norm folded in
 SLACK = 3, (5e-3, 1e-1)  # where weights are decoded only nearly: this many times their rounding's effect, within these
 LIBRARY = 3, 1e-2  # a limit accepted for a library's algorithm: this many times the worst error, and a layer's ceiling
+LONG_SUMS = 3, 1e-2  # this many times what they lose in one accumulator, up to this in a layer
 FAR = 3, 5e-2  # at far positions: this many times the yardstick's error, up to this
 EXPLOSION = 100  # a loss this many times the first one has exploded
 END_TO_END = ("outputs", "loss", "gradients", "buffers")

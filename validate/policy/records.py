@@ -6,13 +6,16 @@ import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from zoo.checkpoints import atomic
 from zoo.checkpoints.checkpoint import listing
 from zoo.errors import BadInput, brief, warn
 from zoo.options import STAGES
 from zoo.validate.policy import limits
+
+if TYPE_CHECKING:
+    from zoo.validate.metrics import Explained
 
 VERSION = 2  # A record without accepted algorithms is written as version 1, which earlier releases read.
 SHIPPED = Path(__file__).parents[1] / "tolerances"
@@ -45,6 +48,7 @@ class Record:
     accepted: Mapping[Place, float] = field(default_factory=dict)  # limits, where a library's algorithm is the cause
     detail: str = ""  # in words: where they are from, or why there are none
     note: str | None = None
+    is_for_other_weights: bool = False  # Then its limits hold only where the derived ones are not tighter.
 
 
 _ACCEPTED = {"check": str, "layer": str, "worst": float, "limit": float, "cause": str}
@@ -52,27 +56,56 @@ _MATCHED = {item.name: item.type for item in fields(Conditions)}
 
 
 def file_name(model: str) -> str:
-    name = model.rpartition("/")[2] if ".py:" in model.lower() else model
+    return _as_file_name(_without_folders(model))
+
+
+def _without_folders(model: str) -> str:
+    """Records are committed. Two models of one name share a file, in which their weights tell them apart."""
+    if model.startswith("hf:/"):
+        return f"hf:{Path(model).name}"
+    return model.rpartition("/")[2] if ".py:" in model.lower() else model
+
+
+def _as_file_name(name: str) -> str:
     return re.sub(r"[^\w.-]+", "_", name).strip("._") + ".toml"
 
 
-def find(model: str, conditions: Conditions, folder: str | None) -> Record:
+def find(models: list[str], conditions: Conditions, folder: str | None) -> Record:
+    """`models` are the names that one model's record may have."""
+    found = [
+        (path, entry, {key for key, value in asdict(conditions).items() if entry[key] != value})
+        for model in models
+        for path in paths(model, folder)
+        for entry in read(path)
+    ]
+    accepted: dict[Place, float] = {}
+    for _, entry, differing in found:  # Every executor calls the same library.
+        for row in entry.get("accepted", ()) if differing <= {"executor"} else ():
+            place = Place(row["check"], row["layer"])
+            accepted[place] = max(row["limit"], accepted.get(place, 0.0))
+    # A user's own record goes on judging their model when they train it further.
+    applying = [one for one in found if not one[2]]
+    applying += [one for one in reversed(found) if one[2] == {"weights"} and one[0].parent != SHIPPED]
+    if applying:
+        path, entry, differing = applying[0]
+        noted = entry.get("measured", {})
+        made = ", ".join(str(noted[key]) for key in ("date", "hardware") if key in noted)
+        detail = f"from {_shown(path)} ({made}, torch {noted.get('torch', 'unknown')})"
+        note = f"{_shown(path)} is for other weights, so the tighter of its limit and the derived one holds. "
+        note += "--record adds an entry for these"
+        return Record(_limits_of(entry), accepted, detail, note if differing else None, bool(differing))
     reasons = []
-    for path in paths(model, folder):
-        entries = read(path)
-        where = "the shipped record" if path.parent == SHIPPED else str(path)
-        differences = [[key for key, value in asdict(conditions).items() if entry[key] != value] for entry in entries]
-        if [] in differences:
-            entry = entries[differences.index([])]
-            noted = entry.get("measured", {})
-            made = ", ".join(str(noted[key]) for key in ("date", "hardware") if key in noted)
-            accepted = {Place(row["check"], row["layer"]): row["limit"] for row in entry.get("accepted", ())}
-            return Record(_limits_of(entry), accepted, f"from {where} ({made}, torch {noted.get('torch', 'unknown')})")
-        if entries:
-            nearest, keys = min(zip(entries, differences, strict=True), key=lambda pair: len(pair[1]))
-            other = ("other weights" if key == "weights" else f"{key} {str(nearest[key]).lower()}" for key in keys)
-            reasons.append(f"{where} is for {' and '.join(other)}")
-    return Record(detail="; ".join(reasons) or f"there is no record of {model}")
+    for path in dict.fromkeys(path for path, *_ in found):
+        _, entry, differing = min((one for one in found if one[0] == path), key=lambda one: len(one[2]))
+        other = (
+            "other weights" if key == "weights" else f"{key} {str(entry[key]).lower()}" for key in sorted(differing)
+        )
+        reasons.append(f"{_shown(path)} is for {' and '.join(other)}")
+    return Record(accepted=accepted, detail="; ".join(reasons) or f"there is no record of {models[0]}")
+
+
+def _shown(path: Path) -> str:
+    return "the shipped record" if path.parent == SHIPPED else str(path)
 
 
 def recorded_devices(model: str, folder: str | None = None) -> list[str]:
@@ -93,10 +126,10 @@ def accepted_limits(losses: Mapping[Place, float]) -> dict[Place, float]:
     return {place: float(f"{min(limits.LIBRARY[0] * error, _ceiling(place)):.1e}") for place, error in losses.items()}
 
 
-def accepting(entry: Entry, losses: Mapping[Place, float], cause: str) -> Entry:
+def accepting(entry: Entry, losses: Mapping[Place, "Explained"]) -> Entry:
     allowed = accepted_limits(losses)
     rows = [
-        place._asdict() | {"worst": float(f"{error:.1e}"), "limit": allowed[place], "cause": cause}
+        place._asdict() | {"worst": float(f"{error:.1e}"), "limit": allowed[place], "cause": error.reason}
         for place, error in losses.items()
     ]
     return entry | {"accepted": rows} if rows else entry
@@ -117,7 +150,7 @@ def add(model: str, entry: Entry, folder: str | None) -> Path:
     path = _existing(path) or path
     with atomic.staging(path) as staged, atomic.locked(path.parent):
         entries = read(path) if path.exists() else []
-        name = model.rpartition("/")[2] if ".py:" in model.lower() else model
+        name = _without_folders(model)
         text = path.read_text(encoding="utf-8-sig") if path.exists() else record_text.heading(name)
         index = next((at for at, old in enumerate(entries) if all(old[key] == entry[key] for key in _MATCHED)), None)
         if index is None:
@@ -201,7 +234,8 @@ def paths(model: str, folder: str | None) -> list[Path]:
     own = Path(folder or DEFAULT_FOLDER).expanduser()
     if folder and own.exists() and not own.is_dir():
         raise BadInput(f"--tolerances takes the folder that holds {file_name(model)}, and {folder} is a file")
-    return [path for place in (own, SHIPPED) if (path := _existing(place / file_name(model)))]
+    names = dict.fromkeys((file_name(model), _as_file_name(model)))  # A stored record may be named after a whole path.
+    return [path for place in (own, SHIPPED) for name in names if (path := _existing(place / name))]
 
 
 def warn_of_missing(models: Iterable[list[str]], folder: str | None, strict: bool) -> str | None:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils import parametrize
 from torch.utils._pytree import tree_map_only
 
@@ -12,7 +13,9 @@ from zoo.errors import of_the_machine
 from zoo.models.batch import named_tensors, without_padding
 from zoo.models.stored import is_large
 from zoo.validate import metrics
+from zoo.validate.policy.limits import LONG_SUMS, Limits
 from zoo.validate.reference.decisions import SLOPE, Decision, Replayer
+from zoo.validate.reference.in_order import SummingInOrder
 from zoo.validate.reference.sums import rounding_of_sums
 from zoo.validate.reports.report import WHOLE_MODEL, LayerResult
 from zoo.validate.runtimes.borrowing import is_library_code, tensors_of
@@ -47,8 +50,8 @@ def blocks_of(module: nn.Module) -> list[str]:
 class Twins:
     """`reference` is prepared, in the candidate's mode. `kept` are the positions that count."""
 
-    def __init__(self, reference: EagerRuntime, stage: str, flip_limit: float, kept: torch.Tensor | None) -> None:
-        self.reference, self.stage, self.flip_limit, self.kept = reference, stage, flip_limit, kept
+    def __init__(self, reference: EagerRuntime, stage: str, limits: Limits, kept: torch.Tensor | None) -> None:
+        self.reference, self.stage, self.limits, self.kept = reference, stage, limits, kept
         self.module = module = reference.module
         self.names = {id(tensor): name for name, tensor in tensors_of(module).items()}
         self.decided: list[Decision] = []  # on the candidate's input, where it showed no decision of its own
@@ -69,7 +72,7 @@ class Twins:
 
     def _judge(self, call: Call, layer: nn.Module, with_buffers: bool) -> LayerResult | None:
         inputs = [_wide(tensor).requires_grad_(at in call.differentiable) for at, tensor in enumerate(call.inputs)]
-        replayer = Replayer(call.decisions, self.flip_limit, only_ties=True)
+        replayer = Replayer(call.decisions, self.limits.flip, only_ties=True)
         try:
             outputs = self._outputs(call, inputs, replayer)
         except Exception as error:
@@ -92,10 +95,15 @@ class Twins:
                     errors[f"gradient through {name}"] = metrics.broken("it is missing")
             of_inputs, parameter_errors = self._gradient_errors(call, layer, inputs, outputs, replayer)
             errors |= of_inputs
-        worst = max(errors, key=errors.__getitem__)
+        allowed = dict.fromkeys(errors, self.limits.layer)
+        if self.limits.layer < max(errors.values()) <= LONG_SUMS[1]:
+            for name, lost in self._lost_in_long_sums(call).items():
+                allowed[name] = max(self.limits.layer, min(LONG_SUMS[0] * lost, LONG_SUMS[1]))
+        worst = max(errors, key=lambda name: errors[name] / allowed[name])
         parameter = max(parameter_errors, key=parameter_errors.__getitem__, default=None)
         result = LayerResult(self.stage, call.layer or WHOLE_MODEL, worst, errors[worst], parameter)
         result.parameter_error = parameter_errors.get(parameter or "")
+        result.limit, result.parameter_limit = allowed[worst], self.limits.layer_gradient
         result.flip = max(replayer.flips.values(), default=None)
         return result
 
@@ -159,7 +167,7 @@ class Twins:
                 continue
             if isinstance(key, int):
                 error = self._input_error(call, key, gradient, incoming, replayer)
-                of_inputs[f"gradient of input {key + 1}".removesuffix(" 1")] = error
+                of_inputs[_gradient_of(key)] = error
             elif not sources[key]._backward_hooks:
                 # A bias's gradient is a long sum of the incoming one, and may cancel to nothing.
                 is_sum = sum(size > 1 for size in gradient.shape) <= 1
@@ -186,24 +194,39 @@ class Twins:
             return error
         if replayer.pooled or [given.shape for given in incoming.values()] != [exact.shape]:
             return min(error, _error_where_finite(value[~tied], exact[~tied]))
-        below, above = (self._gradient_beside(call, at, tied * step, incoming) for step in (-_NUDGE, _NUDGE))
+        below, above = (self._again(call, {at: tied * step})[_gradient_of(at)] for step in (-_NUDGE, _NUDGE))
         nearest = value.double().clamp(torch.minimum(below, above), torch.maximum(below, above)).where(tied, exact)
         (given,) = incoming.values()
         if (more_slope := ((nearest - exact) / given).where(given != 0, 0)).any():
             self.decided.append(Decision(call.layer, SLOPE, more_slope.float()))
         return min(error, _error_where_finite(value, nearest))
 
-    def _gradient_beside(
-        self, call: Call, at: int, shift: torch.Tensor, incoming: Mapping[str, torch.Tensor]
-    ) -> torch.Tensor:
-        inputs = [_wide(tensor) for tensor in call.inputs]
-        inputs[at].add_(shift).requires_grad_()
+    def _lost_in_long_sums(self, call: Call) -> dict[str, float]:
+        with sdpa_kernel(SDPBackend.MATH), SummingInOrder() as summing:
+            rough = self._again(call, {})
+        exact = self._again(call, {}) if summing.met_one else {}
+        lost = {name: metrics.error_beside_masks(rough[name], held) for name, held in exact.items()}
+        return {name: error for name, error in lost.items() if math.isfinite(error)}
+
+    def _again(self, call: Call, shifts: Mapping[int, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """The twin's outputs and its inputs' gradients, with these added to the inputs. Its buffers don't change."""
+        inputs = [
+            _wide(tensor) + shifts[at] if at in shifts else _wide(tensor) for at, tensor in enumerate(call.inputs)
+        ]
+        sources = {_gradient_of(at): inputs[at].requires_grad_() for at in call.differentiable}
         buffers = [(held, held.clone()) for held in self.module.get_submodule(call.layer).buffers()]
-        outputs = self._outputs(call, inputs, Replayer([], self.flip_limit))
-        (gradient,) = torch.autograd.grad([outputs[name] for name in incoming], inputs[at], list(incoming.values()))
+        found = self._outputs(call, inputs, Replayer([], self.limits.flip))
+        if sources and (ends := [name for name in call.incoming if name in found and found[name].requires_grad]):
+            outputs, incoming = [found[name] for name in ends], [_wide(call.incoming[name]) for name in ends]
+            gradients = torch.autograd.grad(outputs, list(sources.values()), incoming, materialize_grads=True)
+            found |= zip(sources, gradients, strict=True)
         for held, before in buffers:
             held.data.copy_(before)
-        return gradient
+        return {name: held.detach() for name, held in found.items()}
+
+
+def _gradient_of(at: int) -> str:
+    return f"gradient of input {at + 1}".removesuffix(" 1")
 
 
 def _wide(tensor: torch.Tensor) -> torch.Tensor:

@@ -135,16 +135,13 @@ class Runtime(ABC):
         """Where it rounds its activations: the same code or graph, without that."""
         return None
 
-    def without_library_kernels(self) -> "Runtime | None":
-        """On a GPU: the same, without cuDNN and fused attention."""
-        return None
+    def without_library_kernels(self) -> Iterator[tuple[str, "Runtime"]]:
+        """On a GPU: kernels that may lose more than their type does, each with this runtime without them."""
+        return iter(())
 
     def takes(self, batch: Batch) -> bool:
         """False if it is known to have no use for an input, or to need other sizes."""
         return True
-
-    def check_placement(self, batch: Batch) -> None:  # noqa: B027
-        """Raises Unavailable if part of the work would not be done on its device."""
 
     def why_not(self, stage: str) -> str | None:
         """Why a stage can't be run, if it can't."""

@@ -85,7 +85,7 @@ class DataParallelRuntime(EagerRuntime):
             process = subprocess.Popen(command, env=environment, pass_fds=[theirs.fileno()], stdout=subprocess.DEVNULL)
             theirs.close()
             self._workers.append((process, ours))
-        shared = self.precision, self.algorithms, self.pairing, self.make_optimizer, self.dtype, self.library_kernels
+        shared = self.precision, self.algorithms, self.pairing, self.make_optimizer, self.dtype, self.without
         group = {"backend": self._backend, "init_method": store.as_uri(), "world_size": self.replicas}
         self._ask("start", [({**group, "rank": at}, (self.module, on, *shared)) for at, on in enumerate(self._devices)])
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapp
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import combinations
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -12,7 +13,7 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
-from zoo.errors import BadInput, Unavailable, ZooError, blaming, brief, of_the_machine
+from zoo.errors import BadInput, ZooError, blaming, brief, of_the_machine
 from zoo.models.batch import Batch, argument_names, named_outputs, takes_any_keyword
 from zoo.models.stored import is_large, stands_for_float32
 from zoo.tasks.decoding import Decoder, Generated, ModuleDecoder
@@ -55,12 +56,12 @@ class EagerRuntime(Runtime):
         pairing: Pairing | None = None,
         make_optimizer: OptimizerFactory | None = None,
         dtype: torch.dtype | None = None,
-        library_kernels: bool = True,
+        without: tuple[str, ...] = (),
     ) -> None:
         super().__init__()
         self.module, self.device, self.precision, self.algorithms = module, device, precision, algorithms
         self.pairing = pairing or Pairing({name: name for name, _ in module.named_modules()})
-        self.make_optimizer, self.library_kernels = make_optimizer, library_kernels
+        self.make_optimizer, self.without = make_optimizer, without
         self.dtype = dtype = dtype or (torch.float32 if stands_for_float32(module) else None)
         self.on_demand: OnDemand | None = None  # while it is prepared so
         self._watched_gradients: MutableMapping[str, torch.Tensor] = WeakValueDictionary()
@@ -84,10 +85,16 @@ class EagerRuntime(Runtime):
         return None
 
     def float_copy(self) -> Runtime | None:
-        return self._another(torch.float32, self.library_kernels) if self.stored_type else None
+        return self._another(torch.float32, self.without) if self.stored_type else None
 
-    def without_library_kernels(self) -> Runtime | None:
-        return self._another(self.dtype, False) if self.device.type == "cuda" and self.library_kernels else None
+    def without_library_kernels(self) -> Iterator[tuple[str, Runtime]]:
+        if self.device.type != "cuda":
+            return
+        is_fused = any(isinstance(layer, nn.TransformerEncoderLayer) for layer in self.module.modules())
+        suspects = [*[devices.FUSED_ENCODER] * is_fused, devices.CUDNN]
+        for count in range(1, len(suspects) + 1):
+            for kernels in combinations(suspects, count):
+                yield " and ".join(kernels), self._another(self.dtype, kernels)
 
     def forward(self, batch: Batch, setup: Setup, recorder: Recorder | None) -> Any:
         """What an executor overrides. With no recorder, nothing is watched."""
@@ -170,8 +177,7 @@ class EagerRuntime(Runtime):
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.autocast(self.device.type, enabled=False))
             stack.enter_context(devices.arithmetic(self.device, self.precision, self.algorithms, self.habits.lenient))
-            if not self.library_kernels:
-                stack.enter_context(devices.without_library_kernels())
+            stack.enter_context(devices.without(self.without))
             stack.enter_context(torch.random.fork_rng([self.device.index] if self.device.type == "cuda" else []))
             torch.default_generator.manual_seed(setup.seed)
             if self.device.type == "cuda":
@@ -223,9 +229,9 @@ class EagerRuntime(Runtime):
         """A candidate that trains needs weights of its own type, to update and to watch."""
         return self.dtype == torch.float64 or (self.dtype == torch.float32 and not setup.objective)
 
-    def _another(self, dtype: torch.dtype | None, library_kernels: bool) -> "EagerRuntime":
+    def _another(self, dtype: torch.dtype | None, without: tuple[str, ...]) -> "EagerRuntime":
         settings = self.device, self.precision, self.algorithms, self.pairing, self.make_optimizer
-        return type(self)(self.module, *settings, dtype, library_kernels)
+        return type(self)(self.module, *settings, dtype, without)
 
     def _adapting(self, setup: Setup, attempt: Callable[[], Watch]) -> Watch:
         """Where no habit helps, it raises the first failure that is no matter of determinism."""
@@ -345,7 +351,7 @@ class EagerRuntime(Runtime):
             raise
         except Exception as error:
             if unavailable := of_the_machine(error):
-                raise Unavailable(f"on {where}: {unavailable}") from error
+                raise type(unavailable)(f"on {where}: {unavailable}") from error
             scope = recorder.scope if recorder else ""
             how = "in float64" if self.dtype == torch.float64 else f"under {self.executor} on {where}"
             raise RunFailed(f"fails {how}{f', in {scope}' if scope else ''}: {brief(error)}", calls, scope) from error

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from zoo import progress
 from zoo.validate.reference.decisions import TOP_K, Recorder, operator_name
+from zoo.validate.runtimes import chance
 from zoo.validate.runtimes.on_demand import grouped_product
 
 DROPOUTS = {
@@ -25,7 +26,6 @@ DROPOUTS = {
     "feature_dropout",
 }
 _IN_PLACE = re.compile(r"\w*[^_]_|__(setitem|iadd|isub|imul|idiv|itruediv|ipow)__")
-_NOISE = {"rand": torch.rand, "rand_like": torch.rand, "randn": torch.randn, "randn_like": torch.randn}
 _CASTS = {"float": torch.float32, "half": torch.float16, "bfloat16": torch.bfloat16}
 
 
@@ -91,12 +91,9 @@ class Interceptor(TorchFunctionMode):
                 kwargs = {key: widening(value) for key, value in kwargs.items()}
             if name == "grouped_mm" and widening.wide == torch.float64:
                 return grouped_product(*args, **kwargs)
-        if name in _NOISE and "generator" not in kwargs and "out" not in kwargs:
+        if chance.is_random(name, kwargs):
             self.met_chance = True
-            # Every device and type has its own stream of numbers, so all draw the CPU's float32 ones.
-            with torch.random.fork_rng(devices=[]):
-                like = func(*args, **kwargs)
-            return _NOISE[name](like.shape, dtype=torch.float32, device="cpu").to(like)
+            return chance.drawn_on_the_cpu(name, func, args, kwargs)
         decides = self.training or name == TOP_K
         if self.decider and decides and args and isinstance(args[0], torch.Tensor) and args[0].is_floating_point():
             return self.decider.decide(name, func, args, kwargs)

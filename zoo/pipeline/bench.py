@@ -15,6 +15,7 @@ from zoo.pipeline import processes
 from zoo.pipeline.sweep.plan import runnable_settings
 from zoo.plain import to_json
 from zoo.progress import progress
+from zoo.redaction import Redactor
 
 LISTED_KERNELS = 5
 _LIBRARY_NAMES = {
@@ -55,7 +56,7 @@ def bench(
                 rows.append(row | {"kernels": row["kernels"][:LISTED_KERNELS]})
             advance(1)
     if trace:
-        atomic.write_text(trace, to_json({"traceEvents": events}))
+        atomic.write_text(trace, to_json(Redactor()({"traceEvents": events})))
     measured = any(row["not_run"] is None for row in rows)
     outcome = {"passed": measured and not unmatched, "model": model, "without_expected_kernels": unmatched}
     return outcome | {"batch": found["batch"], "environment": found["environment"], "results": rows}

@@ -66,7 +66,8 @@ def soak(
         raise BadInput("--min-accuracy takes a share from 0 to 1.")
     if not (batch_options.data or batch_options.inputs):
         raise BadInput("soak trains on real samples: give --data DIR with a folder for each class, or --inputs FILE.")
-    device, spec = devices.resolve(asked.device), OptimizerSpec.parse(asked.optimizer, sgd_rate=0.01)
+    spec = OptimizerSpec.parse(asked.optimizer, sgd_rate=0.01)
+    device = devices.wherever_it_works(asked.device, devices.resolve)
     devices.check_precision(device, asked.precision)
     model = build(name, asked.model_options(asked.checkpoint))
     dataset = users_dataset(task_of(model, batch_options), batch_options)

@@ -25,6 +25,10 @@ _BUILDS_A_GRAPH = ("compile", "export", "onnxruntime")
 
 def measure(request: Mapping[str, Any]) -> dict[str, Any]:
     asked = ValidateOptions(**request["options"])
+    return devices.wherever_it_works(asked.device, lambda name: _on_its_device(request, replace(asked, device=name)))
+
+
+def _on_its_device(request: Mapping[str, Any], asked: ValidateOptions) -> dict[str, Any]:
     model_options = asked.model_options(asked.checkpoint)
     devices.check_precision(devices.resolve(asked.device), asked.precision)
     optimizer = OptimizerSpec.parse(asked.optimizer, sgd_rate=1e-4)  # Weights that blow up would change the timing.
@@ -60,8 +64,9 @@ def _measure(runtime: Runtime, setup: Setup, request: Mapping[str, Any], exporti
             started = time.perf_counter()
             work()
             seconds.append(time.perf_counter() - started)
-        with peak_memory(runtime.device, with_children=runtime.replicas > 1) as peak:  # apart, as sampling costs time
+        with peak_memory(runtime.device, with_children=runtime.replicas > 1) as so_far:  # apart: it costs time
             work()
+            peak = so_far()
     timed = sorted(seconds[request["warmup"] :])
     median, profile = statistics.median(timed), runtime.profile(setup)
     quartiles = statistics.quantiles(timed, method="inclusive") if len(timed) > 1 else timed * 3
@@ -73,8 +78,8 @@ def _measure(runtime: Runtime, setup: Setup, request: Mapping[str, Any], exporti
         "spread_ms": (quartiles[2] - quartiles[0]) * 1e3,  # between the quartiles
         "runs": len(timed),
         "samples_per_second": setup.batch.size / median,
-        "peak_memory_bytes": peak().resident,
-        "peak_gpu_memory_bytes": peak().gpu if counted_by_torch else None,
+        "peak_memory_bytes": peak.resident,
+        "peak_gpu_memory_bytes": peak.gpu if counted_by_torch else None,
         "compile_seconds": exporting + max(seconds[0] - median, 0) if runtime.executor in _BUILDS_A_GRAPH else None,
         "kernels": [{"name": name, "share": spent / total} for name, spent in kernels],
         "events": profile.events if request["trace"] else [],

@@ -1,7 +1,8 @@
 """Graphs for generation, with the names that Optimum and onnxruntime-genai use. docs/tasks.md lists them."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from zoo.errors import BadInput, blaming
 from zoo.models.batch import Batch
 from zoo.tasks.decoding import Decoder, Generated, NoCache
 from zoo.validate.runtimes.base import Observation, Runtime, Setup
-from zoo.validate.runtimes.onnx.session import OnnxRuntime, as_input
+from zoo.validate.runtimes.onnx.session import OnnxRuntime, as_input, without_copies
 
 PAST, PRESENT = "past_key_values.", "present."
 _BRANCH = "use_cache_branch"
@@ -67,10 +68,9 @@ class _Decoding:
                 raise BadInput(f"{graph.path.name} does not say how many heads {item.name} has, and of what size")
             empty = torch.zeros(len(tokens), item.shape[1], 0, item.shape[3]) if item.name not in self.cache else None
             feed[item.name] = self.cache[item.name] if empty is None else as_input(empty, item.type)
-        graph.check_placement_of(feed)
         with blaming(f"{graph.path.name} fails on {count} new tokens after {mask.shape[1] - count}"):
             names = [item.name for item in graph.session.get_outputs()]
-            results = dict(zip(names, graph.session.run(None, feed), strict=True))
+            results = dict(zip(names, graph.compute(feed), strict=True))
         # After the first step, some graphs return the encoder's keys and values empty, or not at all.
         self.cache |= {
             PAST + name.removeprefix(PRESENT): held
@@ -91,6 +91,9 @@ class CachedRuntime(Runtime):
     def __init__(self, decoders: Sequence[OnnxRuntime], encoder: OnnxRuntime | None = None) -> None:
         super().__init__()
         self.decoders, self.encoder, self.graphs = decoders, encoder, [*filter(None, [encoder]), *decoders]
+        for graph in self.graphs:
+            self.notes += graph.notes
+            graph.notes = self.notes
         self.device, self.precision = decoders[0].device, decoders[0].precision
         self.stored_type = next(filter(None, (graph.stored_type for graph in self.graphs)), None)
 
@@ -106,10 +109,19 @@ class CachedRuntime(Runtime):
         if self.arithmetic == self.precision:
             return None
         copies = [graph if graph.arithmetic == self.precision else graph.float_copy() for graph in self.graphs]
-        self.notes += [note for graph in self.graphs for note in graph.notes]
         if len(floats := [copy for copy in copies if copy]) < len(copies):
             return None
-        return CachedRuntime(floats[1:], floats[0]) if self.encoder else CachedRuntime(floats)
+        return self._of(floats)
+
+    def without_library_kernels(self) -> Iterator[tuple[str, Runtime]]:
+        for pairs in zip(*(graph.without_library_kernels() for graph in self.graphs), strict=False):
+            yield pairs[0][0], self._of([graph for _, graph in pairs])
+
+    def _of(self, graphs: list[OnnxRuntime]) -> "CachedRuntime":
+        return CachedRuntime(graphs[1:], graphs[0]) if self.encoder else CachedRuntime(graphs)
+
+    def repeating(self, setup: Setup) -> AbstractContextManager[Callable[[], object]]:
+        return nullcontext(without_copies(self.graphs, lambda: self.run(setup)))
 
     def takes(self, batch: Batch) -> bool:
         names = {item.name for item in self.decoders[0].session.get_inputs()}

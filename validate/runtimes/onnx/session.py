@@ -3,9 +3,10 @@
 import json
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +16,20 @@ import onnxruntime
 import torch
 
 from zoo.checkpoints.checkpoint import listing
-from zoo.errors import BadInput, Unavailable, blaming
+from zoo.errors import BadInput, GpuUnavailable, blaming
 from zoo.models.batch import Batch
 from zoo.validate import devices
 from zoo.validate.profiling import Profile
 from zoo.validate.runtimes.base import Observation, Runtime, Setup
 from zoo.validate.runtimes.eager import HALVES
 from zoo.validate.runtimes.onnx.structure import narrow_arithmetic, read_graph
+from zoo.validate.runtimes.onnx.true_float16 import has_float16, rounding_each_node, unoptimized
 from zoo.validate.runtimes.onnx.unrounding import NoFloatForm, unrounded
 
 _CUDA = "CUDAExecutionProvider"
+# The provider can't do without cuDNN. These choose its fallback engines, and attention that is not fused.
+_PLAIN_KERNELS = {"cudnn_conv_algo_search": "DEFAULT", "sdpa_kernel": 16}
+Feed = dict[str, np.ndarray]
 _TYPES = {"float": np.float32, "double": np.float64}
 
 
@@ -41,15 +46,18 @@ class OnnxRuntime(Runtime):
         precision: str = "fp32",
         algorithms: str = "reproducible",
         changed: onnx.ModelProto | None = None,
+        plain_kernels: bool = False,
     ) -> None:
         """A `changed` graph runs in the place of the file's, with the same side files."""
         super().__init__()
         check_precision(precision)
         self.path, self.device, self.precision, self.algorithms = path, device, precision, algorithms
+        self.plain_kernels = plain_kernels
         self.changed, self._narrow = changed, None if changed else narrow_arithmetic(read_graph(path))
         self.stored_type = HALVES.get(self._narrow or "")
         self.session = self.open_session(changed)
         self._placement_checked = device.type != "cuda"
+        self._fed: list[Feed] | None = None  # while it is being prepared for timing
 
     @property
     def arithmetic(self) -> str:
@@ -73,14 +81,29 @@ class OnnxRuntime(Runtime):
             for size, given in zip(named.get(name, ())[1:], tensor.shape[1:], strict=False)
         )
 
-    def check_placement(self, batch: Batch) -> None:
-        if not self._placement_checked:
-            self.check_placement_of(self.feeds(batch)[0])
+    def without_library_kernels(self) -> Iterator[tuple[str, "OnnxRuntime"]]:
+        if self.device.type == "cuda":
+            yield (
+                devices.CUDNN,
+                OnnxRuntime(self.path, self.device, self.precision, self.algorithms, self.changed, True),
+            )
 
-    def check_placement_of(self, feed: dict[str, np.ndarray]) -> None:
+    def compute(self, feed: Feed) -> list[Any]:
+        """In the types that the graph declares. What is timed is `session`, as a user would run it."""
         if not self._placement_checked:
             refuse_cpu_fallback(self._trace(feed, runs=1))
             self._placement_checked = True
+        if self._fed is not None:
+            self._fed.append(feed)
+            return list(self.session.run(None, feed))
+        return list((self._in_true_float16 or self.session).run(None, feed))
+
+    @cached_property
+    def _in_true_float16(self) -> Any:
+        if not (self._narrow and self.device.type == "cpu" and has_float16(graph := read_graph(self.path))):
+            return None
+        self.note("each float16 result was rounded, as on a GPU. ONNX Runtime's CPU provider alone would use float32")
+        return self.open_session(rounding_each_node(graph), unoptimized())
 
     def open_session(self, changed: onnx.ModelProto | None, options: onnxruntime.SessionOptions | None = None) -> Any:
         options = options or onnxruntime.SessionOptions()
@@ -96,30 +119,27 @@ class OnnxRuntime(Runtime):
             require_cuda_provider()
             onnxruntime.preload_dlls()
             search = "HEURISTIC" if self.algorithms == "reproducible" else "EXHAUSTIVE"
-            settings = {"device_id": self.device.index, "use_tf32": int(self.precision == "tf32")}
-            providers = [(_CUDA, settings | {"cudnn_conv_algo_search": search})]
+            settings: dict[str, Any] = {"device_id": self.device.index, "use_tf32": int(self.precision == "tf32")}
+            settings |= _PLAIN_KERNELS if self.plain_kernels else {"cudnn_conv_algo_search": search}
+            providers = [(_CUDA, settings)]
         with blaming(f"ONNX Runtime can't load {self.path.name}"):
             session = onnxruntime.InferenceSession(model, options, providers, enable_fallback=False)
         if self.device.type == "cuda" and session.get_providers()[0] != _CUDA:
-            raise Unavailable(
-                "ONNX Runtime fell back to the CPU: its CUDA provider needs matching CUDA and cuDNN libraries."
+            raise GpuUnavailable(
+                "ONNX Runtime's CUDA provider did not start. It needs matching CUDA and cuDNN libraries."
             )
         return session
 
     def run(self, setup: Setup) -> Observation:
         feeds = self.feeds(setup.batch)
-        self.check_placement(setup.batch)
         with blaming(f"{self.path.name} fails on a batch of shape {setup.batch.shape}"):
-            pieces = [self.session.run(None, feed) for feed in feeds]
+            pieces = [self.compute(feed) for feed in feeds]
             joined = [parts[0] if len(parts) == 1 else np.concatenate(parts) for parts in zip(*pieces, strict=True)]
             names = [output.name for output in self.session.get_outputs()]
             return Observation({name: torch.tensor(values) for name, values in zip(names, joined, strict=True)})
 
-    @contextmanager
-    def repeating(self, setup: Setup) -> Iterator[Callable[[], object]]:
-        self.run(setup)
-        feeds = self.feeds(setup.batch)
-        yield lambda: [self.session.run(None, feed) for feed in feeds]
+    def repeating(self, setup: Setup) -> AbstractContextManager[Callable[[], object]]:
+        return nullcontext(without_copies([self], lambda: self.run(setup)))
 
     def why_not(self, stage: str) -> str | None:
         return "an ONNX graph has no backward pass" if stage == "training" else None
@@ -174,6 +194,27 @@ class OnnxRuntime(Runtime):
             return list(json.loads(Path(session.end_profiling()).read_bytes()))
 
 
+def without_copies(graphs: Sequence[OnnxRuntime], work: Callable[[], object]) -> Callable[[], object]:
+    """The calls that `work` makes, with their inputs and outputs on the device, as torch's are when it is timed."""
+    for graph in graphs:
+        graph._fed = []
+    work()
+    bound = []
+    for graph in graphs:
+        feeds, graph._fed, place = graph._fed or [], None, (graph.device.type, graph.device.index or 0)
+        for feed in feeds:
+            binding = graph.session.io_binding()
+            values = {
+                name: onnxruntime.OrtValue.ortvalue_from_numpy(held.copy(), *place) for name, held in feed.items()
+            }
+            for name, value in values.items():
+                binding.bind_ortvalue_input(name, value)
+            for output in graph.session.get_outputs():
+                binding.bind_output(output.name, *place)
+            bound.append((graph.session, binding, values))
+    return lambda: [session.run_with_iobinding(binding) for session, binding, _ in bound]
+
+
 def _with_defaults(batch: Batch, names: list[str]) -> Batch:
     """What transformers' models assume for an input that is left out, and a graph must be given."""
     if (tokens := batch.tensors.get("input_ids")) is None or tokens.ndim != 2:
@@ -186,7 +227,7 @@ def _with_defaults(batch: Batch, names: list[str]) -> Batch:
 
 def require_cuda_provider() -> None:
     if _CUDA not in onnxruntime.get_available_providers():
-        raise Unavailable("this ONNX Runtime has no CUDA provider: install onnxruntime-gpu, or use --device cpu.")
+        raise GpuUnavailable("this ONNX Runtime has no CUDA provider. Install onnxruntime-gpu, or use --device cpu.")
 
 
 def check_precision(precision: str) -> None:
@@ -202,7 +243,7 @@ def refuse_cpu_fallback(events: list[dict[str, Any]]) -> None:
         if details.get("provider") == "CPUExecutionProvider" and int(details.get("output_size", 0)) > 256
     }
     if on_cpu:
-        raise Unavailable(
+        raise GpuUnavailable(
             f"ONNX Runtime would run {listing(sorted(on_cpu))} on the CPU, not the GPU. Use --device cpu."
         )
 

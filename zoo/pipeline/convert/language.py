@@ -47,7 +47,7 @@ def calibrated(
 
     if not types:
         raise BadInput(NOTHING_LEFT)
-    device = devices.resolve(asked.device)
+    device = devices.wherever_it_works(asked.device.lower(), devices.resolve)
     with minding_the_machine(), devices.arithmetic(device, "fp32", "fastest"):
         return quantized(settings, tensors, types, texts, asked.seed, device)
 

@@ -17,7 +17,7 @@ from torch import nn
 from zoo.checkpoints.checkpoint import Checkpoint, listing
 from zoo.checkpoints.reading import format_of, open_file, open_path
 from zoo.checkpoints.table import GGUF, ONNX
-from zoo.errors import BadInput, Unavailable
+from zoo.errors import BadInput
 from zoo.models import qint8, sources
 from zoo.models.batch import Batch
 from zoo.models.build import Model, build, fit_module
@@ -169,7 +169,7 @@ def _graphs(
 
 
 def ready_for(batch: Batch, subject: Subject, task: Task, asked: ValidateOptions, held: ExitStack) -> Subject:
-    """Under the executor onnxruntime a module becomes a temporary ONNX file. A graph finds a device that can run it."""
+    """Under the executor onnxruntime a module becomes a temporary ONNX file."""
     runtime = subject.runtime
     if asked.executor == ONNX_EXECUTOR and isinstance(runtime, EagerRuntime):
         from zoo.converters.onnx import files
@@ -177,17 +177,13 @@ def ready_for(batch: Batch, subject: Subject, task: Task, asked: ValidateOptions
         from zoo.validate.runtimes.onnx.session import check_precision, require_cuda_provider
 
         check_precision(asked.precision)
-        if asked.device not in ("auto", "cpu"):
+        if runtime.device.type != "cpu":
             require_cuda_provider()  # before the export, which takes a while
         path = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="zoo-")), "export.onnx")
         plain = EagerRuntime(runtime.module, pairing=runtime.pairing, dtype=torch.float32)
         with plain.prepared(Setup(batch, subject.start)):
             files.write(export(runtime.module, batch, axes=task.axes(batch)).graph, path)
         runtime = _session(path, asked)
-    try:
-        runtime.check_placement(batch)
-    except Unavailable as error:
-        runtime = _on_the_cpu(runtime.path, asked, error)  # type: ignore[attr-defined]
     return replace(subject, runtime=runtime)
 
 
@@ -213,23 +209,7 @@ def _packed(module: nn.Module, plain: nn.Module | None, pairing: Pairing, asked:
 def _session(path: Path, asked: ValidateOptions) -> Runtime:
     from zoo.validate.runtimes.onnx.session import OnnxRuntime
 
-    device = devices.resolve(asked.device)
-    try:
-        return OnnxRuntime(path, device, asked.precision, asked.algorithms)
-    except Unavailable as error:
-        if device.type == "cpu":
-            raise
-        return _on_the_cpu(path, asked, error)
-
-
-def _on_the_cpu(path: Path, asked: ValidateOptions, error: Unavailable) -> Runtime:
-    if asked.device != "auto" or asked.precision != "fp32":
-        raise error
-    runtime = _session(path, replace(asked, device="cpu"))
-    runtime.note(
-        f"--device auto chose the CPU: {str(error).removesuffix(' Use --device cpu.').partition(', or use')[0]}"
-    )
-    return runtime
+    return OnnxRuntime(path, devices.resolve(asked.device), asked.precision, asked.algorithms)
 
 
 def _left_out(weights: Checkpoint, file: Checkpoint) -> Iterable[Finding]:

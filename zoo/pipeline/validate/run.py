@@ -63,6 +63,17 @@ def assert_same_model(model: str | nn.Module, asked: ValidateOptions) -> Report:
 
 def _validate(model: str | nn.Module, asked: ValidateOptions) -> Report:
     OptimizerSpec.parse(asked.optimizer)
+    if asked.run:
+        return _on_its_device(model, asked)
+    report, why = devices.first_that_works(
+        asked.device, lambda name: _on_its_device(model, replace(asked, device=name))
+    )
+    if asked.device == "auto" and report.device == "cpu" and report.environment:
+        report.why_on_the_cpu = why or "this kind of candidate runs only there"
+    return report
+
+
+def _on_its_device(model: str | nn.Module, asked: ValidateOptions) -> Report:
     if not asked.run:
         devices.check_precision(devices.resolve(asked.device), asked.precision)
     with minding_the_machine(), torch.inference_mode(False), ExitStack() as held:

@@ -6,13 +6,14 @@ from contextlib import closing
 from dataclasses import replace
 
 from zoo.checkpoints.checkpoint import listing
+from zoo.errors import warn
 from zoo.models import registry
 from zoo.models.batch import Batch
 from zoo.models.build import Model
 from zoo.pipeline.validate.elsewhere import digest_of, saved_if_asked
 from zoo.pipeline.validate.heading import heading_of
-from zoo.validate import kernels
 from zoo.validate.case import Case
+from zoo.validate.metrics import Explained
 from zoo.validate.policy import limits, records
 from zoo.validate.policy.records import Place, Record
 from zoo.validate.procedure import Outcome, conduct
@@ -24,30 +25,34 @@ RECORDED_SEEDS = 3
 def find(reference: Model, case: Case) -> Record:
     names = registry.record_names(reference.record)
     missing = records.warn_of_missing([names], case.options.tolerances, case.options.strict)
-    found = _applying(reference, case)
+    if (found := _applying(reference, case)).is_for_other_weights:
+        warn(str(found.note))
     return replace(found, note="; ".join(filter(None, (missing, found.note))) or None)
 
 
 def _applying(reference: Model, case: Case) -> Record:
-    if case.candidate.is_port or case.options.steps > 1:
-        return Record(detail="records are for one step of the model's own code")
-    if case.options.output:
-        return Record(detail="records are for all outputs")
-    if case.rounding:
-        return Record(detail="the candidate is rounded, so floors judge how much it loses")
-    conditions, names = _conditions(case), registry.record_names(reference.record)
-    each = [records.find(name, conditions, case.options.tolerances) for name in names]
-    found = next((one for one in each if one.limits), each[0])
+    why_not = (
+        "records are for one step of the model's own code" * (case.candidate.is_port or case.options.steps > 1)
+        or "records are for all outputs" * bool(case.options.output)
+        or "the candidate is rounded, so floors judge how much it loses" * bool(case.rounding)
+    )
+    if why_not and case.candidate.runtime.device.type == "cpu":
+        return Record(detail=why_not)
+    found = records.find(registry.record_names(reference.record), _conditions(case), case.options.tolerances)
+    if why_not:
+        return Record(accepted=found.accepted, detail=why_not)
     bounds = limits.BY_PRECISION[case.candidate.runtime.precision]
     if moved := [key for key, limit in found.limits.items() if bounds.bounded(key.split(".")[1], limit) != limit]:
-        return replace(found, note=f"the floor or ceiling replaces the recorded limit of {listing(moved)}")
+        return replace(
+            found, note=found.note or f"the floor or ceiling replaces the recorded limit of {listing(moved)}"
+        )
     return found
 
 
 def record(reference: Model, first: Case, batch_for: Callable[[int], Batch]) -> Report:
     """Every seed must pass by the derived limits, so that a record can't bless a broken run."""
     worst: dict[str, float] = {}
-    losses: dict[Place, float] = {}
+    losses: dict[Place, Explained] = {}
     reports = []
     for seed in range(first.seed, first.seed + RECORDED_SEEDS):
         options = first.options if seed == first.seed else replace(first.options, save_run=None, expect=None)
@@ -64,12 +69,12 @@ def record(reference: Model, first: Case, batch_for: Callable[[int], Batch]) -> 
     measured = {"date": datetime.date.today().isoformat(), "hardware": found.get("gpu", found["cpu"])}
     measured |= {"weights": reference.weights, "seeds": RECORDED_SEEDS}
     measured |= {name: found[name] for name in ("torch", "cuda", "cudnn", "driver") if found.get(name)}
-    entry = records.accepting(records.new_entry(_conditions(first), worst, measured), losses, kernels.CAUSE)
+    entry = records.accepting(records.new_entry(_conditions(first), worst, measured), losses)
     reports[0].written.append(str(records.add(reference.record.name, entry, first.options.tolerances)))
     return reports[0]
 
 
-def _accepting_the_library(reference: Model, case: Case, losses: dict[Place, float]) -> Outcome:
+def _accepting_the_library(reference: Model, case: Case, losses: dict[Place, Explained]) -> Outcome:
     """Adds to `losses` what the library's algorithms cost on this batch."""
 
     def attempt() -> Outcome:
@@ -79,7 +84,7 @@ def _accepting_the_library(reference: Model, case: Case, losses: dict[Place, flo
 
     outcome = attempt()
     found = {place: error for verdict in outcome.verdicts.values() for place, error in verdict.library_losses.items()}
-    losses |= {place: max(error, losses.get(place, 0.0)) for place, error in found.items()}
+    losses |= {place: max(error, losses.get(place, error)) for place, error in found.items()}
     return attempt() if found and not outcome.report.passed else outcome
 
 
