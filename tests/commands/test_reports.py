@@ -74,9 +74,8 @@ def test_the_page_in_chromium(folder, tmp_path):
 
 
 def test_the_command_in_a_report_repeats_the_run(cli):
-    first = cli(
-        "validate", factory("mlp"), "--model-arg", "width=7", "--seed", 3, "--input-shape", 12, "--out", "out", "--json"
-    )
+    model = f"{Path(shutil.copy(nets.__file__, '.')).absolute()}:mlp"
+    first = cli("validate", model, "--model-arg", "width=7", "--seed", 3, "--input-shape", 12, "--out", "out", "--json")
     result = files.read_results(Path("out"))[0]
     assert cli(*shlex.split(result["command"])[1:], "--json").json["checks"] == first.json["checks"] == result["checks"]
 

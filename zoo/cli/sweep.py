@@ -64,11 +64,11 @@ def command(
     if as_json:
         say_json(summary)
     else:
-        _render(summary, folder)
+        _render(summary, folder, [job.local_command for job in planned])
     return 0 if summary["passed"] else 1
 
 
-def _render(summary: dict[str, Any], folder: Path) -> None:
+def _render(summary: dict[str, Any], folder: Path, commands: list[str]) -> None:
     results = summary["results"]
     rows = (
         (*(result[name] for name in _SETTINGS), result["weights"], _outcome(result), _nearest(result))
@@ -76,10 +76,10 @@ def _render(summary: dict[str, Any], folder: Path) -> None:
     )
     say_table((*_SETTINGS, "weights", "result", "nearest to its limit"), rows)
     say()
-    failed = [result for result in results if not result["passed"]]
-    for result in failed:
+    failed = [(result, command) for result, command in zip(results, commands, strict=True) if not result["passed"]]
+    for result, command in failed:
         say(f"{result['model']}: {result['summary']}")
-        say(f"  repeat with: {result['command']}")
+        say(f"  repeat with: {command}")
     if summary["worse"] is not None:
         say("worse than the baseline:" if summary["worse"] else "nothing is worse than the baseline")
         for change in summary["worse"]:

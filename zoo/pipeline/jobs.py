@@ -15,7 +15,7 @@ from zoo.errors import ZooError
 from zoo.flags import default_of, spelled
 from zoo.options import ValidateOptions
 from zoo.plain import finite
-from zoo.redaction import Redactor, public_arguments
+from zoo.redaction import Redactor, public_arguments, public_url
 from zoo.validate.reports.report import Report
 
 Result = dict[str, Any]  # a report's dictionary, with the job's command and duration; or an error in its place
@@ -53,11 +53,16 @@ class Job:
         return Redactor(self.words, self.options.get("model_args"))
 
     @property
+    def local_command(self) -> str:
+        """For this machine's terminal, with the paths that work here."""
+        hidden = {"model_args": public_arguments(self.options.get("model_args") or {})}
+        return shlex.join(map(public_url, Job(self.model, {**self.options, **hidden}).words))
+
+    @property
     def command(self) -> str:
         """As it is published."""
-        hidden = {"model_args": public_arguments(self.options.get("model_args") or {})}
-        words, names = Job(self.model, {**self.options, **hidden}).words, self.options.get("output", ())
-        return shlex.join(word if word in names else self.redactor(word) for word in words)
+        redactor, names = self.redactor, self.options.get("output", ())
+        return shlex.join(word if word in names else redactor(word) for word in shlex.split(self.local_command))
 
     def check_options(self) -> None:
         ValidateOptions(**self.options)

@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import sys
 import sysconfig
 import threading
@@ -19,7 +20,7 @@ from zoo.checkpoints.digest import hash_chunks
 
 ZOO_FOLDERS = [Path(package.__path__[0]) for package in (zoo, checkpoints, converters, validate)]
 _COVERED = (sysconfig.get_path("stdlib"), *ZOO_FOLDERS, *(folder.resolve() for folder in ZOO_FOLDERS))
-_NO_FILES = ("/proc/", "/sys/", "/dev/")
+_NO_FILES = ("/proc", "/sys", "/dev")
 _STARTS_A_PROCESS = ("subprocess.Popen", "os.fork", "os.forkpty", "os.posix_spawn", "os.system", "os.exec")
 _WATCHED = frozenset(("open", "import", "os.listdir", "os.scandir", "ctypes.dlopen", *_STARTS_A_PROCESS))
 _VARIABLE = "$"  # starts the name of an environment variable, among those of files
@@ -143,6 +144,7 @@ def _callers(frame: FrameType | None) -> Iterator[str]:
 
 @cache
 def _is_the_users(path: str) -> bool:
-    """Versions and zoo's own digest stand for all the rest."""
-    is_covered = path.startswith((*_NO_FILES, *(f"{folder}/" for folder in _COVERED))) or "-packages/" in f"{path}/"
-    return os.path.isabs(path) and not is_covered
+    """Versions and zoo's own digest stand for all the rest, and so for the code that Inductor generates."""
+    generated = filter(None, [os.environ.get("TORCHINDUCTOR_CACHE_DIR")])
+    is_covered = path.startswith(tuple(f"{folder}/" for folder in (*_COVERED, *_NO_FILES, *generated)))
+    return os.path.isabs(path) and not (is_covered or re.search(r"/(site|dist)-packages(/|$)", path))
