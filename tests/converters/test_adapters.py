@@ -120,7 +120,7 @@ def test_tied_tables_and_added_tokens(how, added):
     merged = loaded()
     torch.testing.assert_close(merged(ids).logits, model(ids).logits, atol=1e-4, rtol=1e-4)
     assert len(transformers.AutoTokenizer.from_pretrained("out")) == merged.config.vocab_size == 320 + added
-    zoo.convert_checkpoint("adapter", "out.pt", base="repo")
+    zoo.convert_checkpoint("adapter", "out.pt", base="repo" if added else "repo/model.safetensors")
     state = torch.load("out.pt")
     assert torch.equal(state.get("lm_head.weight", state["model.embed_tokens.weight"]), merged.lm_head.weight)
     assert merged.config.tie_word_embeddings == torch.equal(merged.lm_head.weight, merged.model.embed_tokens.weight)

@@ -120,7 +120,7 @@ def test_what_is_not_copied_is_reported_and_a_folder_as_people_save_it_is_read(c
         path.write_bytes(codecs.BOM_UTF8 + path.read_bytes())
     outcome = cli("convert", "repo", "out/")
     assert "not copied: notes.txt, own.py, tf_model.h5\n" in outcome.out and "own code" in outcome.err
-    assert "config says float16, and its tensors are float32" in outcome.out
+    assert "config says float16, and the tensors are float32" in outcome.out
     assert Path("out/LICENSE").exists() and not Path("ran").exists()
     assert_holds(model)
     assert transformers.AutoTokenizer.from_pretrained("out").encode("a work") == byte_tokenizer().encode("a work").ids

@@ -83,7 +83,7 @@ class ConvertOptions(BatchOptions, Building, Floors, Exporting, _Writing):
             return self._refuse_unused_by_int4(to)
         if to == "folder" and not onnx and self.quantize:
             raise BadInput(
-                f"from_pretrained would read the codes of {self.quantize} as weights, with no error. "
+                f"from_pretrained can't read the codes of {self.quantize}. "
                 "Write an .onnx file, or a file for zoo's loader, or use --dtype or int4-weights for a smaller folder."
             )
         runs = has_model and bool(onnx or self.quantize)

@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Collection
 from contextlib import ExitStack, suppress
-from pathlib import Path
 from typing import Any
 
 from zoo.checkpoints import model_config, model_files
@@ -33,9 +32,10 @@ def open_base(adapter: Checkpoint, model: str | None, asked: ConvertOptions, ope
     base = opened.enter_context(open_checkpoint(source))
     if sources.is_model(source) or not changes_a_token_table(adapter):
         return base
-    if model is None and (model := sources.model_in(source)):
-        config = model_config.read_config(in_any_case(Path(source).expanduser(), model_files.CONFIG))
-        model = None if config.get("tie_word_embeddings") is False else model
+    folder = base.paths[0].parent
+    if model is None and (config_file := in_any_case(folder, model_files.CONFIG)).is_file():
+        may_tie = model_config.read_config(config_file).get("tie_word_embeddings") is not False
+        model = f"hf:{folder.absolute()}" if may_tie else None
     if model and (record := registry.resolve(model)).library == "hf":
         from zoo.models.build import fit_checkpoint
         from zoo.pipeline.stored_types import in_stored_types

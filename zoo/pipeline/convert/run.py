@@ -17,6 +17,7 @@ from zoo.flags import takes
 from zoo.models import sources
 from zoo.models.sources import Source
 from zoo.options import ConvertOptions
+from zoo.pipeline.convert.codes import check_beside_config
 from zoo.pipeline.convert.origin import Origin, in_float32, of_module, open_origin
 from zoo.pipeline.convert.result import Conversion
 from zoo.pipeline.read_files import read_files
@@ -138,6 +139,7 @@ def _convert_weights(origin: Origin, dest: Path, asked: ConvertOptions, result: 
     is_int8 = any(tensor.quantization for tensor in weights.values())
     if is_int8 and (result.format != "torch" or asked.quantize == "int8-weights"):
         result.notes.append(f"{_ONLY_ZOO} Other loaders raise an error")
+    check_beside_config(weights, dest)
     result.files = writing.save(
         weights,
         dest,

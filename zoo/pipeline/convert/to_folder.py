@@ -17,6 +17,7 @@ from zoo.checkpoints.tensor import Tensor
 from zoo.converters import cast, patterns, survival
 from zoo.errors import BadInput, CheckFailed, warn
 from zoo.options import ConvertOptions
+from zoo.pipeline.convert.codes import check_beside_config
 from zoo.pipeline.convert.origin import Origin
 from zoo.pipeline.convert.parts import Parts, parts_of
 from zoo.pipeline.convert.result import Conversion
@@ -47,6 +48,8 @@ def convert_to_folder(origin: Origin, dest: Path, asked: ConvertOptions, result:
                 _convert_module(path, (staged / name).with_name(model_files.WEIGHTS), asked)
             elif name != model_files.CONFIG and (is_coded or name not in configs.QUANTIZER_FILES):
                 copy_companion(path, staged / name)
+        if not asked.quantize:
+            check_beside_config(parts.weights, staged / model_files.WEIGHTS)
         if (index := staged / model_files.MODULES).exists():
             for name in model_files.module_folders(index):
                 (staged / name).mkdir(parents=True, exist_ok=True)
@@ -68,7 +71,7 @@ def _typed(weights: Checkpoint, asked: ConvertOptions) -> Checkpoint:
         return cast.dequantize(weights)
     if coded := [name for name, tensor in weights.items() if tensor.quantization or tensor.coding]:
         raise BadInput(
-            f"{listing(coded, 2)} are quantized, and from_pretrained would read their codes as weights. "
+            f"{listing(coded, 2)} are quantized, and from_pretrained can't read their codes. "
             "Add --dtype fp32, fp16 or bf16 for the real values."
         )
     return weights
@@ -82,7 +85,7 @@ def _describing(parts: Parts, asked: ConvertOptions, result: Conversion) -> Conf
         return config
     dtype = asked.dtype or types[0]
     if stated and stated != dtype and not asked.dtype and parts.check_folder is None:
-        result.notes.append(f"the source's config says {stated}, and its tensors are {dtype}: the new one says so")
+        result.notes.append(f"the source's config says {stated}, and the tensors are {dtype}: the new one says so")
     if dtype in ("float16", "bfloat16") and (others := _rounded_on_loading(parts.weights, dtype, asked)):
         result.notes.append(f"the config says float32, or from_pretrained would round {listing(others)} to {dtype}")
         dtype = "float32"
