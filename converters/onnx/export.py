@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from zoo.converters.onnx.coverage import Coverage, Search, describe
+from zoo.converters.onnx.epsilons import keeping_epsilons
 from zoo.converters.onnx.refusal import refuse_other_sizes
 from zoo.converters.onnx.tracing import Derive, Trace, Tracer
 from zoo.errors import BadInput, CheckFailed, Unavailable, ZooError, brief, is_out_of_memory
@@ -80,15 +81,16 @@ def as_onnx(tracer: Tracer, trace: Trace, opset: int | None) -> onnx_ir.Model:
         raise BadInput(f"--opset takes {OPSETS[0]} to {OPSETS[-1]}, not {opset}.")
     if not (output_names := list(tracer.run(tracer.sizes))):
         raise ValueError("it returns no tensors")
-    program: Any = torch.onnx.export(
-        trace.program,
-        input_names=list(tracer.inputs),
-        output_names=output_names,
-        dynamic_shapes=(tuple(axes or None for axes in tracer.axes),),
-        opset_version=opset,
-        dynamo=True,
-        verbose=False,
-    )
+    with keeping_epsilons():
+        program: Any = torch.onnx.export(
+            trace.program,
+            input_names=list(tracer.inputs),
+            output_names=output_names,
+            dynamic_shapes=(tuple(axes or None for axes in tracer.axes),),
+            opset_version=opset,
+            dynamo=True,
+            verbose=False,
+        )
     for name, size in trace.fixed.items():
         raise ValueError(f"its code fixes the {name} size at {size}")
     model: onnx_ir.Model = program.model

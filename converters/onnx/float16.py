@@ -1,107 +1,94 @@
-"""Makes a graph float16, and refuses a tensor that the type can't hold."""
+"""Makes a graph float16, except for the nodes that need float32. Its inputs and outputs stay float32."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import onnx
 import onnx_ir
-from onnx import numpy_helper
-from onnx_ir.passes.common import RemoveUnusedNodesPass
+from onnx_ir import DataType, Graph, Node, Value
 
-from zoo.checkpoints.arrays import from_array
-from zoo.converters import cast
-from zoo.converters.onnx.plan import attributes
-from zoo.errors import BadInput, blaming
+from zoo.converters.onnx.hazards import Hazards
+from zoo.converters.onnx.survey import LARGEST, SMALLEST_NORMAL, Feed, Survey, constant_of, is_matrix
 
-_MASK_VALUE = 1e30  # A lone constant past this stands for infinity, and may shrink to float16's largest value.
-# A tiny lone constant that only these take is an epsilon. The converter raises it to float16's smallest step.
-_TAKE_AN_EPSILON = {"Add", "Sub", "Clip", "Max", "Min", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
-
-
-def halved(graph: onnx.ModelProto, spared_nodes: Collection[str]) -> onnx.ModelProto:
-    """Inputs, outputs and arithmetic on positions stay float32."""
-    from onnxruntime.transformers.float16 import convert_float_to_float16
-
-    on_positions = _arithmetic_on_positions(graph.graph)
-    spared_nodes = {*spared_nodes, *on_positions}
-    unfit = dict(_unfit_tensors(graph.graph))  # The converter clips them in place, without a word.
-    with blaming("the graph can't be made float16"):
-        converted = convert_float_to_float16(
-            graph, keep_io_types=True, disable_shape_infer=True, node_block_list=sorted(spared_nodes)
-        )
-        ordered = onnx_ir.from_proto(converted)
-        _join(ordered.graph, on_positions)
-        ordered.graph.sort()
-    for name, _, tensor in _constants(converted.graph):
-        if name in unfit and tensor.data_type == onnx.TensorProto.FLOAT16:
-            raise unfit[name]
-    return onnx_ir.to_proto(ordered)
+ASKED = "--keep-float"
+# Providers lack float16 kernels for these, or they hold other nodes, or they return a type of their own choice.
+_ALWAYS_FLOAT32 = {"TopK", "NonMaxSuppression", "RoiAlign", "Range", "Upsample", "Min", "Max", "If", "Loop", "Scan"}
+_ALWAYS_FLOAT32 |= {"RandomNormalLike", "RandomUniformLike", "Bernoulli", "EyeLike", "DequantizeLinear"}
+_TAKE_EITHER = ("Cast", "Shape", "Size")
 
 
-def _arithmetic_on_positions(graph: onnx.GraphProto) -> set[str]:
-    """What makes an index or a rotary angle out of integers alone. float16 can't even count past 2,048."""
-    floats = {item.name for item in graph.input if item.type.tensor_type.elem_type == onnx.TensorProto.FLOAT}
-    floats |= {held.name for held in graph.initializer if sum(size > 1 for size in held.dims) > 1}
-    for node in graph.node:
-        if floats.intersection(node.input) and node.op_type not in ("Shape", "Size"):
-            floats.update(node.output)
-    needed, found = set[str](), set()
-    for node in reversed(graph.node):
-        to_an_index = node.op_type == "Cast" and attributes(node)["to"] == onnx.TensorProto.INT64
-        is_wanted = to_an_index or node.op_type in ("Sin", "Cos") or needed.intersection(node.output)
-        if is_wanted and not floats.intersection(node.input):
-            needed.update(node.input)
-            found.add(node.name)
-    return found
+def halved(
+    source: onnx.ModelProto, feeds: Sequence[Feed], spared: Collection[str]
+) -> tuple[onnx.ModelProto, dict[str, str]]:
+    """And the names of the nodes that were kept in float32, each with the reason. `feeds` are the graph's samples."""
+    model = onnx_ir.from_proto(source)
+    survey = Survey(model, source, feeds)
+    hazards, nodes = Hazards(model.graph, survey), list(model.graph.all_nodes())
+    kept = hazards.nodes | {node: ASKED for node in nodes if node.name in spared}
+    narrow: dict[Node, Collection[int]] = {}  # the operands that each node takes in float16
+    for node in (node for node in nodes if node not in kept and _can_be_halved(node, survey)):
+        operands = survey.operands(node)
+        # A comparison of float32 values gains nothing from rounding them first.
+        if node.outputs[0] in survey.spans or any(value.dtype == DataType.FLOAT16 for value in operands.values()):
+            narrow[node] = operands.keys()
+            for value in node.outputs[: 1 if node.op_type == "LayerNormalization" else None]:
+                if value in survey.spans:
+                    value.type = onnx_ir.TensorType(DataType.FLOAT16)
+    constants = {value: held for node in nodes for value in node.inputs if value and (held := _float_constant(value))}
+    for value, held in constants.items():
+        if is_matrix(value):
+            is_spared = any(node.name in spared for node in value.consumers())
+            if not is_spared and value not in hazards.values and _fits(held.numpy()):
+                _store_halved(value, held)
+        elif all(at in narrow.get(node, ()) for node, at in value.uses()):
+            _store_halved(value, held)
+    was_float = {*survey.spans, *constants}
+    for graph in (model.graph, *model.graph.subgraphs()):
+        _add_casts(graph, narrow, was_float)
+    computing = (node for node in nodes if node in kept and node.op_type not in ("Constant", *_TAKE_EITHER))
+    said = {str(node.name): kept[node] for node in computing if node.outputs[0] in was_float or node not in survey.seen}
+    return onnx_ir.to_proto(model), said
 
 
-def _join(graph: onnx_ir.Graph, spared: Collection[str]) -> None:
-    """The converter casts to float16 and back between two nodes that it spares."""
-    for node in (node for node in graph if node.name in spared):
+def _can_be_halved(node: Node, survey: Survey) -> bool:
+    is_plain = node.op_type not in (*_ALWAYS_FLOAT32, *_TAKE_EITHER) and "Sequence" not in node.op_type
+    return is_plain and bool(survey.operands(node))
+
+
+def _float_constant(value: Value) -> onnx_ir.TensorProtocol | None:
+    return held if (held := constant_of(value)) is not None and held.dtype == DataType.FLOAT else None
+
+
+def _fits(values: np.ndarray) -> bool:
+    largest = np.abs(values).max()
+    return bool(largest == 0 or SMALLEST_NORMAL <= largest <= LARGEST)
+
+
+def _store_halved(value: Value, held: onnx_ir.TensorProtocol) -> None:
+    values = held.numpy().astype(np.float16)
+    value.const_value, value.type = onnx_ir.tensor(values, name=value.name), onnx_ir.TensorType(DataType.FLOAT16)
+    if maker := value.producer():
+        maker.attributes.clear()
+        maker.attributes.add(onnx_ir.AttrTensor("value", value.const_value))
+
+
+def _add_casts(graph: Graph, narrow: dict[Node, Collection[int]], was_float: Collection[Value]) -> None:
+    """Branches and loops take and give float32 too."""
+    casts: dict[Value, Node] = {}
+
+    def cast(value: Value, before: Node | None) -> Value:
+        if value not in casts:
+            to, ending = (DataType.FLOAT, "fp32") if value.dtype == DataType.FLOAT16 else (DataType.FLOAT16, "fp16")
+            made = Value(name=f"{value.name}.{ending}", type=onnx_ir.TensorType(to), shape=value.shape)
+            casts[value] = onnx_ir.node("Cast", [value], {"to": to}, outputs=[made], name=f"{made.name}/Cast")
+            graph.insert_before(before, casts[value]) if before else graph.append(casts[value])
+        return casts[value].outputs[0]
+
+    for node in [node for node in graph if node.op_type not in _TAKE_EITHER]:
         for at, value in enumerate(node.inputs):
-            casts = []
-            while (
-                value is not None
-                and (maker := value.producer())
-                and maker.name not in spared
-                and maker.op_type == "Cast"
-            ):
-                casts.append(value := maker.inputs[0])
-            if len(casts) == 2 and value is not None and (maker := value.producer()) and maker.name in spared:
-                node.replace_input_with(at, value)
-    if spared:
-        RemoveUnusedNodesPass()(onnx_ir.Model(graph, ir_version=onnx.IR_VERSION))
-
-
-def _unfit_tensors(graph: onnx.GraphProto) -> Iterator[tuple[str, BadInput]]:
-    nodes = [node for inner in _graphs(graph) for node in inner.node]
-    no_epsilons = {name for node in nodes if node.op_type not in _TAKE_AN_EPSILON for name in node.input}
-    no_epsilons |= {output.name for inner in _graphs(graph) for output in inner.output}
-    for name, value_name, tensor in _constants(graph):
-        if tensor.data_type != onnx.TensorProto.FLOAT:
-            continue
-        values = numpy_helper.to_array(tensor)
-        if values.size == 1:
-            size = float(np.abs(values).max())
-            if size >= _MASK_VALUE or (size < 1 and value_name not in no_epsilons):
-                continue
-        try:
-            cast.cast_tensor(name, from_array(values), "float16").numpy()
-        except BadInput as error:
-            yield name, error
-
-
-def _constants(graph: onnx.GraphProto) -> Iterator[tuple[str, str, onnx.TensorProto]]:
-    """Each with the name that --keep-float knows it by, and the name that nodes take it by."""
-    for inner in _graphs(graph):
-        yield from ((tensor.name, tensor.name, tensor) for tensor in inner.initializer)
-        for node in inner.node:
-            yield from ((node.name, node.output[0], item.t) for item in node.attribute if item.t.data_type)
-
-
-def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.type == onnx.AttributeProto.GRAPH:
-                yield from _graphs(attribute.g)
+            if value and value in was_float and (value.dtype == DataType.FLOAT16) != (at in narrow.get(node, ())):
+                node.replace_input_with(at, cast(value, node))
+    for at, value in enumerate(graph.outputs):
+        if value in was_float and value.dtype == DataType.FLOAT16:
+            graph.outputs[at] = widened = cast(value, None)
+            widened.name, value.name = value.name, f"{value.name}.fp16"

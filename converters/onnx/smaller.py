@@ -1,4 +1,4 @@
-"""The smaller forms of a graph that need no calibration: float16, int8 weights, and dynamic int8."""
+"""The smaller forms of a graph that need no calibration: int8 weights, and dynamic int8."""
 
 import logging
 import tempfile
@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 
 from zoo.checkpoints.arrays import from_array
 from zoo.converters import int8_weights, patterns
-from zoo.converters.onnx import files, float16
+from zoo.converters.onnx import files
 from zoo.converters.onnx.by_token import scale_by_token
 from zoo.converters.onnx.editing import replace_items, users_of
 from zoo.errors import BadInput, blaming
@@ -34,10 +34,6 @@ def patterns_for_each(graphs: Mapping[str, onnx.ModelProto], keep_float: Sequenc
         key: [pattern for pattern in keep_float if any(patterns.covers(pattern, name) for name in held)]
         for key, held in names.items()
     }
-
-
-def to_float16(graph: onnx.ModelProto, keep_float: Sequence[str]) -> onnx.ModelProto:
-    return float16.halved(graph, spared_nodes(graph, keep_float))
 
 
 def with_int8_weights(graph: onnx.ModelProto, keep_float: Sequence[str]) -> dict[str, float]:

@@ -1,7 +1,7 @@
 """Runs a graph one node at a time, so that its values can be seen and changed on the way."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -15,11 +15,43 @@ from zoo.progress import progress
 Values = dict[str, Any]
 
 
+class Kernels:
+    """Runs single nodes of a model. Nodes that differ only in their names share a session."""
+
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self._model, self._sessions = model, dict[bytes, Any]()
+
+    def run(self, node: onnx.NodeProto, operands: Sequence[Any], captured: Values | None = None) -> list[Any]:
+        """None stands for an operand or a result that is left out. `captured` is what the node's bodies read."""
+        inputs = ["" if held is None else f"operand {at}" for at, held in enumerate(operands)]
+        outputs = [name and f"result {at}" for at, name in enumerate(node.output)]
+        feed = {name: held for name, held in zip(inputs, operands, strict=True) if name} | (captured or {})
+        alone = helper.make_node(node.op_type, inputs, outputs, domain=node.domain)
+        alone.attribute.extend(node.attribute)
+        declared = [_declared(name, value) for name, value in feed.items()]
+        graph = helper.make_graph([alone], "node", declared, [onnx.ValueInfoProto(name=one) for one in outputs if one])
+        if (key := graph.SerializeToString()) not in self._sessions:
+            self._sessions[key] = self._session(graph)
+        results = iter(self._sessions[key].run(None, feed))
+        return [next(results) if name else None for name in outputs]
+
+    def _session(self, graph: onnx.GraphProto) -> Any:
+        whole = self._model
+        model = helper.make_model(
+            graph, opset_imports=whole.opset_import, ir_version=whole.ir_version, functions=whole.functions
+        )
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level, options.enable_cpu_mem_arena = 4, False
+        options.intra_op_num_threads = torch.get_num_threads()
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # Many are open, and one runs.
+        return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+
+
 class Stepper:
     def __init__(self, model: onnx.ModelProto) -> None:
         if any(item.type == item.GRAPH for node in model.graph.node for item in node.attribute):
             raise BadInput("int8-static can't calibrate a graph with branches or loops. Try int8-dynamic.")
-        self.model = model
+        self.model, self._kernels = model, Kernels(model)
         self.constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
 
     def walk(self, label: str, *tables: Values) -> Iterator[onnx.NodeProto]:
@@ -35,16 +67,8 @@ class Stepper:
                 advance(1)
 
     def compute(self, node: onnx.NodeProto, values: Mapping[str, Any]) -> Values:
-        feed = {name: values[name] if name in values else self.constants[name] for name in node.input if name}
-        outputs = [name for name in node.output if name]
-        declared = [_declared(name, value) for name, value in feed.items()]
-        graph = helper.make_graph([node], "node", declared, [onnx.ValueInfoProto(name=name) for name in outputs])
-        model = helper.make_model(graph, opset_imports=self.model.opset_import, ir_version=self.model.ir_version)
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level, options.enable_cpu_mem_arena = 4, False
-        options.intra_op_num_threads = torch.get_num_threads()
-        session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
-        return dict(zip(outputs, session.run(None, feed), strict=True))
+        operands = [(values[name] if name in values else self.constants[name]) if name else None for name in node.input]
+        return {name: held for name, held in zip(node.output, self._kernels.run(node, operands), strict=True) if name}
 
 
 def _declared(name: str, value: Any) -> onnx.ValueInfoProto:

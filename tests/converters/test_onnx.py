@@ -9,7 +9,7 @@ import torch
 from support import ROOT, factory
 
 import zoo
-from zoo.converters.onnx import files, smaller
+from zoo.converters.onnx import files
 from zoo.pipeline.convert import graphs
 
 RESNET = [factory("resnet"), "--input-shape", "3,16,16"]
@@ -77,67 +77,26 @@ def test_an_option_that_cannot_work_is_refused(options, cli):
     assert cli("convert", factory("mlp"), "a.onnx", *options).status == 2
 
 
-def test_fp16_halves_the_weights_and_refuses_an_overflow(cli):
+def test_fp16_halves_the_weights(cli):
     assert cli("convert", factory("mlp"), "a.onnx", "--dtype", "fp16", "--json").json["quality"]["snr_db"] > 50
     assert {tensor.data_type for tensor in onnx.load("a.onnx").graph.initializer} == {onnx.TensorProto.FLOAT16}
     assert cli("validate", factory("mlp"), "--candidate", "a.onnx").status == 0
+
+
+@pytest.mark.parametrize(("name", "largest"), [("fc2.bias", 1e6), ("fc2.weight", 1e6), ("fc2.weight", 3e-7)])
+def test_fp16_keeps_a_weight_that_it_cannot_hold(name, largest):
     state = nets.mlp().state_dict()
-    state["fc2.bias"][0] = 1e6
-    torch.save(state, "large.pt")
-    done = cli("convert", "large.pt", "b.onnx", "--model", factory("mlp"), "--dtype", "fp16")
-    assert done.status == 2 and "fc2.bias" in done.err
+    state[name] *= largest / state[name].abs().max()
+    torch.save(state, "odd.pt")
+    assert "fc2/Gemm" in zoo.convert_checkpoint("odd.pt", "a.onnx", model=factory("mlp"), dtype="fp16").kept_in_float32
+    written = zoo.load_checkpoint("a.onnx")
+    assert torch.equal(written[name], state[name]) and written["fc1.weight"].dtype == torch.float16
 
 
-@pytest.mark.parametrize("largest", [1e-12, 3e-7])
-def test_fp16_refuses_to_flush_a_weight_unless_it_is_kept(largest, cli):
-    state = nets.mlp().state_dict()
-    state["fc2.bias"] *= largest / state["fc2.bias"].abs().max()
-    torch.save(state, "small.pt")
-    command = ["convert", "small.pt", "a.onnx", "--model", factory("mlp"), "--dtype", "fp16"]
-    done = cli(*command)
-    assert done.status == 2 and "--keep-float 'fc2.bias'" in done.err and not Path("a.onnx").exists()
-    assert cli(*command, "--keep-float", "fc2.bias").status == 0
-    assert torch.equal(zoo.load_checkpoint("a.onnx")["fc2.bias"], state["fc2.bias"])
-
-
-def halved(body):
-    text = f'<ir_version: 10, opset_import: ["" : 20]> g (float[2] x, bool c) => (float[2] y) {body}'
-    graph = onnx.parser.parse_model(text)
-    for at, node in enumerate(graph.graph.node):
-        node.name = f"node{at}"
-    return smaller.to_float16(graph, [])
-
-
-@pytest.mark.parametrize(
-    "body",
-    [
-        "<float w = {1e-9}> { y = Mul(x, w) }",
-        "<float[2] w = {1e-9, 0}> { y = Add(x, w) }",
-        "<float w = {1e6}> { y = Add(x, w) }",
-        "{ w = Constant<value = float[2] {1e-9, 2e-9}>() y = Mul(x, w) }",
-        "{ w = Constant<value = float[2] {1e6, 1}>() y = Mul(x, w) }",
-        "{ s = Shape(x) w = ConstantOfShape<value = float[1] {1e-9}>(s) y = Div(x, w) }",
-        "<float[2] w = {1e-9, 1e-9}> { y = If<then_branch = a () => (float[2] p) { p = Mul(x, w) },"
-        " else_branch = b () => (float[2] q) { q = Relu(x) }>(c) }",
-    ],
-)
-def test_fp16_refuses_an_unfit_constant_wherever_it_is(body):
-    with pytest.raises(zoo.BadInput, match=r"underflows|overflows"):
-        halved(body)
-
-
-@pytest.mark.parametrize(
-    "body",
-    [
-        "<float w = {1e-12}> { y = Add(x, w) }",
-        "<float w = {1e-12}> { y = Clip(x, w) }",
-        "<float w = {-3e38}> { y = Where(c, x, w) }",
-        "<float[2] w = {0, 0}> { y = Mul(x, w) }",
-        "<float[2] w = {1e-12, 0.5}> { y = Mul(x, w) }",
-    ],
-)
-def test_fp16_takes_epsilons_masks_zeros_and_a_few_tiny_values(body):
-    assert [tensor.data_type for tensor in halved(body).graph.initializer] == [onnx.TensorProto.FLOAT16]
+def test_fp16_spares_what_is_named():
+    zoo.convert_checkpoint(factory("mlp"), "a.onnx", dtype="fp16", keep_float="fc2")
+    written = zoo.load_checkpoint("a.onnx")
+    assert [written[f"fc{at}.weight"].dtype for at in (1, 2)] == [torch.float16, torch.float32]
 
 
 def test_a_side_file_is_replaced_with_its_graph(monkeypatch):

@@ -108,11 +108,17 @@ def _give_up_on(result: Comparison, weight: Weight) -> None:
 def _account_extra(result: Comparison, weight: Weight, among_lossy: bool) -> None:
     values = weight.values
     is_in_the_code = weight.may_be_constant and (values.numel() < FEWEST_VALUES or not values.is_floating_point())
-    if weight.is_lossy and not torch.equal(values, values.bfloat16().to(values.dtype)):  # It may have been rounded.
+    if weight.is_lossy and _may_be_rounded(values):
         _give_up_on(result, weight)
     if not (is_in_the_code or _is_neutral(values)):
         result.unchecked[f"{weight.name} (candidate's)"] = EXTRA
         result.approximate |= among_lossy and weight.bias_of is not None  # a quantizer's correction
+
+
+def _may_be_rounded(values: torch.Tensor) -> bool:
+    """A number with few digits was written so, unless it is subnormal: 1e-5 has five bits left in float16."""
+    is_subnormal = (values != 0) & (values.abs() < torch.finfo(torch.float16).smallest_normal)
+    return bool(is_subnormal.any()) or not torch.equal(values, values.bfloat16().to(values.dtype))
 
 
 def _account_absent(result: Comparison, name: str, weights: Tensors) -> None:

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime
 import torch
 from torch import nn
 
@@ -21,6 +20,7 @@ from zoo.validate.reference.twins import layers_of
 from zoo.validate.runtimes.base import Setup
 from zoo.validate.runtimes.onnx.session import OnnxRuntime
 from zoo.validate.runtimes.onnx.structure import read_graph
+from zoo.validate.runtimes.onnx.true_float16 import has_float16, rounding_each_node, unoptimized
 
 _SAMPLED = 2048
 
@@ -53,16 +53,24 @@ def _sample(values: torch.Tensor) -> torch.Tensor:
 
 def _sampled_values(runtime: OnnxRuntime, feed: dict[str, np.ndarray]) -> dict[int, list[torch.Tensor]]:
     model = copy.deepcopy(runtime.changed) or read_graph(runtime.path)
+    makers = {name: node.name or name for node in model.graph.node for name in node.output if name}
+    if runtime.device.type == "cpu" and has_float16(model):
+        model = rounding_each_node(model)
     known = {output.name for output in model.graph.output}
-    inner = (name for node in model.graph.node for name in node.output if name and name not in known)
-    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in inner)
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in makers if name not in known)
+    values = dict(zip(makers, runtime.open_session(model, unoptimized()).run(list(makers), feed), strict=True))
+    if name := next((name for name, value in values.items() if _overflowed(value)), None):
+        runtime.note(f"the first result that float16 can't hold is that of {makers[name]}")
     by_size: dict[int, list[torch.Tensor]] = {}
-    for value in runtime.open_session(model, options).run(None, feed):
+    for value in values.values():
         if isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.size:
             by_size.setdefault(value.size, []).append(_sample(torch.from_numpy(value)))
     return by_size
+
+
+def _overflowed(value: Any) -> bool:
+    """Minus infinity is an honest mask."""
+    return isinstance(value, np.ndarray) and value.dtype == np.float16 and not (value < np.inf).all()
 
 
 def _sampled_layers(module: nn.Module, setup: Setup) -> list[tuple[str, Any, int, torch.Tensor]]:

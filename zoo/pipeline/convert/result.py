@@ -35,6 +35,7 @@ class Conversion:
     notes: list[str] = field(default_factory=list)
     checks: list[str] = field(default_factory=list)  # how the result was verified, in words
     quality: Quality | None = None
+    kept_in_float32: dict[str, str] = field(default_factory=dict)  # nodes of a float16 graph, each with the reason
     skipped: list[str] = field(default_factory=list)  # what the source holds and the result does not
     warnings: list[str] = field(default_factory=list)  # about the source and its weights
     unchecked: list[dict[str, str]] = field(default_factory=list)  # each a `what` and a `why`

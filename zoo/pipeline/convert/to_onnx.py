@@ -1,17 +1,18 @@
 """Exports to ONNX, and runs the written graphs in ONNX Runtime before they get their names."""
 
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 import onnx
 import torch
 
+from zoo.checkpoints.checkpoint import listing
 from zoo.checkpoints.table import FOLDER, ONNX
-from zoo.converters.onnx import files, smaller
+from zoo.converters.onnx import files, float16, smaller
 from zoo.converters.onnx.editing import weighted_only_for
 from zoo.converters.onnx.static import quantize_static
 from zoo.converters.onnx.tables import quantize_tables
+from zoo.converters.onnx.validity import require_valid, tidied
 from zoo.errors import BadInput, CheckFailed, blaming
 from zoo.models.batch import Batch
 from zoo.options import ConvertOptions, ValidateOptions
@@ -35,8 +36,11 @@ from zoo.validate.checks.generation import CACHED, PADDED
 from zoo.validate.procedure import conduct
 from zoo.validate.reports.report import PASSED, Check, Report
 from zoo.validate.runtimes.borrowing import starting_weights
+from zoo.validate.runtimes.onnx.feeding import feeds_of
 from zoo.validate.runtimes.onnx.session import OnnxRuntime
 from zoo.validate.subject import Subject
+
+_LOUDER = 10
 
 
 def convert_to_onnx(origin: Origin, dest: Path, asked: ConvertOptions, result: Conversion) -> None:
@@ -64,12 +68,23 @@ def convert_to_onnx(origin: Origin, dest: Path, asked: ConvertOptions, result: C
         assert kind is not None
         result.quality = measure_quality(task, _subject(task, path, asked).runtime, {}, test, kind, asked)
         result.quality.calibrated_on = calibrated_on
+        if kind == "float16":
+            result.checks.append("measured in true float16, with each node's result rounded")
+            if asked.kv_cache:  # Its quality is measured in one pass, with the cache empty.
+                result.checks.append(f"in float16, {_check_against(task, path, asked, made.batches[:1])[-1]}")
+
+    def approve(path: Path) -> None:
+        for written in [path.with_name(name) for name in made.graphs] if is_folder else [path]:
+            require_valid(written)
+        (check_quality if kind else check_export)(path)
 
     if kind:
         # The float graphs are checked first: the noise of rounding would hide an exporter's fault.
         with tempfile.TemporaryDirectory(prefix="zoo-") as folder:
             written = {name: files.write(graph, Path(folder, name)) for name, graph in made.graphs.items()}
-            check_export(next(iter(written.values()))[0])
+            check_export(first := next(iter(written.values()))[0])
+            if kind == "float16":
+                feeds = feeds_of(_subject(task, first, asked).runtime, _to_survey([*test.pieces, *made.batches]))
             result.checks[:] = [f"before rounding, {text}" for text in result.checks]
             made.graphs |= {name: onnx.load(paths[0]) for name, paths in written.items() if len(paths) > 1}
         samples = calibration.pieces[0] if calibration else None
@@ -79,21 +94,35 @@ def convert_to_onnx(origin: Origin, dest: Path, asked: ConvertOptions, result: C
             )
             if asked.quantize == INT4:
                 calibrated_on, test = plan.quantize(made.graphs[name], spared, result), plan.held_out or test
+            elif kind == "float16":
+                nodes = smaller.spared_nodes(made.graphs[name], spared)
+                made.graphs[name], kept = float16.halved(made.graphs[name], feeds[name], nodes)
+                _say_what_was_kept(kept, f"{name}: " * (len(made.graphs) > 1), result)
             else:
                 made.graphs[name] = _made_smaller(task, made.graphs[name], samples, spared, asked)
     result.tensors = sum(len(graph.graph.initializer) for graph in made.graphs.values())
-    approve: Callable[[Path], None] = check_quality if kind else check_export
     if is_folder:
         result.files = graphs.save_folder(made.graphs, dest, origin, asked, approve)
     else:
         result.files = files.save(made.graphs[graphs.ALONE], dest, origin.provenance.final(), asked.force, approve)
 
 
+def _to_survey(batches: list[Batch]) -> list[Batch]:
+    """Noise says nothing of how large real inputs are, so louder noise joins it."""
+    if batches[0].kind != "noise":
+        return batches
+    return [*batches, batches[0].mapped(lambda held: held * _LOUDER if held.is_floating_point() else held)]
+
+
+def _say_what_was_kept(kept: dict[str, str], file: str, result: Conversion) -> None:
+    result.kept_in_float32 |= {file + node: why for node, why in kept.items()}
+    for why in dict.fromkeys(kept.values()):
+        result.notes.append(f"{file}kept in float32 ({why}): {listing([node for node in kept if kept[node] == why])}")
+
+
 def _made_smaller(
     task: Task, graph: onnx.ModelProto, calibration: Batch | None, keep_float: list[str], asked: ConvertOptions
 ) -> onnx.ModelProto:
-    if not asked.quantize:
-        return smaller.to_float16(graph, keep_float)
     if asked.quantize == "int8-weights":
         smaller.with_int8_weights(graph, keep_float)
         return graph
@@ -158,11 +187,12 @@ def _quantize_graph_alone(origin: Origin, dest: Path, asked: ConvertOptions, res
     if asked.quantize != "int8-weights" or asked.strip_prefix:
         raise BadInput("the source is ONNX already, and only --quantize int8-weights can change it without its model.")
     with blaming(f"{origin.weights.paths[0]} is not a valid ONNX file"):
-        graph = onnx.load(origin.weights.paths[0], format="protobuf")
+        graph = tidied(onnx.load(origin.weights.paths[0], format="protobuf"))
     result.quality = tensor_quality(smaller.with_int8_weights(graph, asked.keep_float), asked)
     written = {tensor.name: tensor.raw_data for tensor in graph.graph.initializer if tensor.name.endswith(".q_codes")}
 
     def check(path: Path) -> None:
+        require_valid(path)
         OnnxRuntime(path)
         read_back = {tensor.name: tensor.raw_data for tensor in onnx.load(path, format="protobuf").graph.initializer}
         if any(read_back.get(name) != data for name, data in written.items()):
