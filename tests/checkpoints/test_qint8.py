@@ -67,7 +67,8 @@ def test_stock_safetensors_inspect_and_diff_see_the_scales(cli):
         torch.save({"w": torch._make_per_tensor_quantized_tensor(codes, scale, 0)}, f"{name}.pt")
     zoo.convert_checkpoint("a.pt", "a.safetensors")
     assert {name: held.tolist() for name, held in load_file("a.safetensors").items()} == {
-        "w": [1, 2],
+        "w": [],
+        "w.q_codes": [1, 2],
         "w.q_scale": 0.5,
         "w.q_zero_point": 0,
     }

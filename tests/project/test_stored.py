@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from support import SAMPLES, raw_bytes
 
 import zoo
@@ -44,10 +45,11 @@ def described(entry):
 
 
 def test_each_format_has_a_sample_of_each_version():
-    for format, name in {notes: "converted.pt", records: "tolerances", saved_runs: "net.run", files: "sweep"}.items():
+    for format, name in {notes: "converted.npz", records: "tolerances", saved_runs: "net.run", files: "sweep"}.items():
         assert all((SAMPLES / "stored" / f"v{at + 1}" / name).exists() for at in range(format.VERSION))
 
 
+@pytest.mark.parametrize("stored", ["v1", "v2"], indirect=True)
 @pytest.mark.parametrize("name", ["converted.safetensors", "converted.pt", "converted.npz", "sharded.safetensors"])
 def test_converted_weights(name, stored):
     found, expected = zoo.load_checkpoint(name), every_kind_of_entry()
@@ -57,6 +59,18 @@ def test_converted_weights(name, stored):
     assert found._metadata == expected._metadata and found["tied"].data_ptr() == found["first"].data_ptr()
     with zoo.open_checkpoint(name) as weights:
         assert weights.provenance["source"] == "source.pt"
+
+
+@pytest.mark.parametrize("stored", ["v1", "v2"], indirect=True)
+def test_int8_weights_and_their_upgrade(stored):
+    exact = zoo.load_model(MODEL)
+    zoo.convert_checkpoint("int8.safetensors", "upgraded.safetensors")
+    for name in ("int8.safetensors", "upgraded.safetensors"):
+        torch.testing.assert_close(
+            zoo.load_model(MODEL, checkpoint=name).state_dict(), exact.state_dict(), rtol=0, atol=3e-3
+        )
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        exact.load_state_dict(load_file("upgraded.safetensors"), strict=False)
 
 
 def test_an_onnx_file(stored, cli):
