@@ -56,6 +56,7 @@ class Checkpoint(Mapping[str, Tensor]):
     skipped: list[str] = field(default_factory=list)  # all that the container holds and that is not among the entries
     unpacked: list[BinaryIO] = field(default_factory=list, repr=False)  # temporary files, which tensors are read from
     pieces: dict[str, Piece] = field(default_factory=dict, repr=False)  # of DTensors, until the ranks are joined
+    is_partial: bool = False  # one file of a set, opened by itself
 
     @cached_property
     def _tensors(self) -> dict[str, Tensor]:

@@ -38,6 +38,9 @@ def is_adapter(checkpoint: Checkpoint) -> bool:
 
 def attach(checkpoint: Checkpoint, folder: Path) -> None:
     """What the file says of itself comes first. A file that zoo cast or quantized has left its folder's method."""
+    if checkpoint.provenance is None and '"modelopt"' in (own := checkpoint.metadata.get(QUANTIZATION, "")):
+        # Only ModelOpt's export for ComfyUI puts it there, and that has layouts of its own. A copy must remember.
+        checkpoint.metadata[QUANTIZATION] = json.dumps(json_text.loads(own, QUANTIZATION) | {"in_header": True})
     used = []
     options = (checkpoint.provenance or {}).get("options")
     recoded = isinstance(options, dict) and not options.keys().isdisjoint(("dtype", "quantize", "base"))

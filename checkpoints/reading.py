@@ -43,6 +43,7 @@ def open_source(path: Path, key: str | None = None) -> Checkpoint:
     checkpoint = open_file(locate(path), key)
     if not path.is_dir() and checkpoint.paths[:1] == [path] and (others := _rest_of_its_set(path, checkpoint)):
         checkpoint.skip(others, "it is one file of a set, so it holds only part of a model. Left out")
+        checkpoint.is_partial = True
     return checkpoint
 
 

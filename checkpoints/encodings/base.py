@@ -47,3 +47,16 @@ class Stored:
 
     def maybe(self, name: str) -> Tensor | None:
         return self.take(name) if name in self.tensors else None
+
+    def with_overrides(self) -> list[Mapping[str, Any]]:
+        """The config, and the same for each pattern of layers to which GPTQModel's `dynamic` gives other settings."""
+        patterns = dynamic.items() if isinstance(dynamic := self.config.get("dynamic"), dict) else ()
+        return [self.config, *({**self.config, **own} for text, own in patterns if own and not text.startswith("-:"))]
+
+    def layouts(self, *keys: str) -> set[str]:
+        """All that the config names under these keys, which mean the same."""
+        return {str(settings[key]).lower() for settings in self.with_overrides() for key in keys if settings.get(key)}
+
+    def is_conv1d(self, layer: str) -> bool:
+        """GPT-2's layers hold [inputs, outputs], and its head does not."""
+        return bool(self.config.get("transposed")) and layer.endswith(("c_attn.", "q_attn.", "c_fc.", "c_proj."))

@@ -36,7 +36,7 @@ def read_4bit(stored: Stored, name: str) -> tuple[str, Tensor]:
         packed, _table(stored.take(f"{name}.quant_map"), 16), scales, state["blocksize"], state["shape"]
     )
     grid = Grid(f"bitsandbytes-{kind}", 4, SPACINGS[kind], state["blocksize"])
-    return name, _as_in_model(stored, rows.coded(values, grid, packed, stored_scales, nested_scales))
+    return name, _as_in_model(stored, name, rows.coded(values, grid, packed, stored_scales, nested_scales))
 
 
 def read_int8(stored: Stored, layer: str) -> tuple[str, Tensor]:
@@ -50,7 +50,7 @@ def read_int8(stored: Stored, layer: str) -> tuple[str, Tensor]:
     block = rows.along_rows(codes.shape, codes.shape[-1])
     values = rows.scaled(codes, mapped(largest, "float32", lambda start, row: row.astype(np.float32) / 127), block)
     weight = rows.coded(values, Grid("bitsandbytes-int8", 8, integers(8), block), codes, largest)
-    return layer + "weight", _as_in_model(stored, weight)
+    return layer + "weight", _as_in_model(stored, layer, weight)
 
 
 def table_values(packed: Tensor, table: np.ndarray, scales: Tensor, length: int, shape: Sequence[int]) -> Tensor:
@@ -73,5 +73,5 @@ def _table(tensor: Tensor, size: int) -> np.ndarray:
     return tensor.numpy().astype(np.float32)
 
 
-def _as_in_model(stored: Stored, weight: Tensor) -> Tensor:
-    return rows.transposed(weight) if stored.config.get("transposed") else weight
+def _as_in_model(stored: Stored, name: str, weight: Tensor) -> Tensor:
+    return rows.transposed(weight) if stored.is_conv1d(name.removesuffix("weight")) else weight

@@ -25,8 +25,6 @@ def check_config(config: dict[str, Any]) -> None:
             raise BadInput(
                 f"its config names the compressed-tensors format {place['format']!r}, which zoo does not know"
             )
-    if config.get("transform_config"):
-        raise BadInput("its config has a transform_config: the weights are rotated, which zoo does not undo")
 
 
 def read(stored: Stored, name: str) -> tuple[str, Tensor] | None:
@@ -65,6 +63,8 @@ def _integers(stored: Stored, name: str, held: Tensor, scale: Tensor, held_zero:
             zero = rows.shifted(transposed(rows.unpacked(transposed(zero), bits, shape[-2])), -(2 ** (bits - 1)))
     groups = stored.maybe(f"{name}_g_idx")
     shuffled = None if groups is None or (groups.numpy() == -1).all() else groups
+    if groups is None and scheme.get("actorder") in (True, "group", "dynamic") and block[-1] < shape[-1]:
+        raise BadInput(f"the config says that the groups are shuffled, and {name}_g_idx is missing")
     reach = block if shuffled is None else rows.along_rows(shape, shape[-1])
     grid = Grid(f"compressed-tensors-int{bits}", bits, integers(bits), reach)
     return rows.coded(rows.scaled(codes, scale, block, zero, groups=shuffled), grid, held, scale, held_zero, groups)

@@ -1,5 +1,8 @@
 """MLX: codes in uint32 beside `scales`, and for affine groups `biases`."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from zoo.checkpoints.encodings import rows, scaled_floats
 from zoo.checkpoints.encodings.base import Stored
 from zoo.checkpoints.encodings.grid import Grid, integers
@@ -13,9 +16,7 @@ def read(stored: Stored, layer: str) -> tuple[str, Tensor] | None:
     if stored.method != "mlx" or name not in stored.tensors or stored.tensors[name].dtype != "uint32":
         return None
     packed, scale = stored.take(name), stored.take(layer + "scales")
-    path = layer.removesuffix(".")
-    own = stored.config.get(path) or next((own for key, own in stored.config.items() if key.endswith(f".{path}")), None)
-    settings = own if isinstance(own, dict) else stored.config
+    settings = _settings(stored, layer.removesuffix("."))
     bits, length, mode = settings["bits"], settings["group_size"], settings.get("mode", "affine")
     if packed.shape[-1] * 32 != scale.shape[-1] * length * bits:
         raise BadInput(
@@ -32,3 +33,19 @@ def read(stored: Stored, layer: str) -> tuple[str, Tensor] | None:
         scale = viewed(scale, dtype="float8_e4m3fn") if mode == "nvfp4" else scale
         return name, scaled_floats.fp4(packed, scale, length=length)
     raise BadInput(f"zoo does not know MLX's mode {mode!r}")
+
+
+def _settings(stored: Stored, path: str) -> Mapping[str, Any]:
+    """A layer may have its own. Shapes can't check them: 8 bits in groups of 32 look like 4 in groups of 64."""
+    if isinstance(own := stored.config.get(path), dict):
+        return own
+    renamed = [  # The file's names may have lost a prefix, or gained one.
+        own
+        for key, own in stored.config.items()
+        if isinstance(own, dict)
+        and (key.endswith(f".{path}") or path.endswith(f".{key}"))
+        and f"{key}.scales" not in stored.tensors
+    ]
+    if any(own != renamed[0] for own in renamed):
+        raise BadInput("its config has several settings that may be this layer's")
+    return renamed[0] if renamed else stored.config

@@ -29,6 +29,7 @@ _OPERANDS = {
     "QAttention": (1, 4, 7, -1),
     "MatMulIntegerToFloat": (1, 3, 5, -1),
 }
+_TAKES_CODES = re.compile("^Q(?!uantize)|Quantized$|^Dequantize|^DynamicQuantize(?!Linear)|Integer|NBits|Bnb4|Q4")
 _BIASES = {"QLinearConv": 8, "QGemm": 6}  # int32, on the scale of the input times that of the weight
 _SCALED_LATER = {"MatMulInteger": (1, -1), "ConvInteger": (1, 0), "Gather": (0, 0)}
 
@@ -87,11 +88,23 @@ def weights(graph: Graph) -> Checkpoint:
         for name in node.inputs[1:]
         if name in checkpoint.entries and checkpoint.entries[name].size == 1 and name not in uses
     }
-    if of_activations:  # They stay for `diff` and a plain copy, and go when the weights are decoded.
-        checkpoint.metadata[QUANTIZATION] = json.dumps(
-            {"quant_method": "onnx", "activation_scales": sorted(of_activations)}
-        )
+    # They stay for `diff` and a plain copy, and go when the weights are decoded.
+    config: dict[str, object] = {"activation_scales": sorted(of_activations)} if of_activations else {}
+    if left := next(_undecoded(graph, {*uses, *taken}), None):
+        config["unreadable"] = left
+    if config:
+        checkpoint.metadata[QUANTIZATION] = json.dumps({"quant_method": "onnx"} | config)
     return checkpoint
+
+
+def _undecoded(graph: Graph, explained: set[str]) -> Iterator[str]:
+    for node in graph.nodes:
+        for name in node.inputs if _TAKES_CODES.search(node.operator) else ():
+            tensor = graph.tensors.get(name)
+            if tensor is None or name in explained or graph.bits[name] > 8 or tensor.size < 2:
+                continue
+            if len(tensor.shape) > 1 or node.operator == "MatMulBnb4":  # A vector is an activation's zero points.
+                yield f"{name} holds the codes of a {node.operator}, in a form that zoo does not know"
 
 
 def original_name(name: str) -> str:
@@ -128,6 +141,9 @@ def _uses(node: Node, graph: Graph) -> Iterator[_Use]:
             settings.get("quantize_axis", 1),
             settings.get("block_size", 128),
         )
+    elif operator == "GatherBlockQuantized" and graph.tensors.keys() >= {node.input(0), *filter(None, node.inputs[2:])}:
+        if graph.tensors[node.input(0)].dtype == "uint8":
+            yield _Use(node.input(0), node.inputs[2:], _packed_table(node, graph))
     elif operator == "MatMulNBits" and graph.tensors.keys() >= set(filter(None, node.inputs[1:5])):
         yield _Use(node.input(1), node.inputs[2:5], _n_bits(node, graph))
     elif operator == "DynamicQuantizeLSTM":
@@ -179,6 +195,19 @@ def _recurrent(codes: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
     block = (1 if scale.size > 1 else codes.shape[0], codes.shape[1], 1 if len(scale.shape) > 1 else codes.shape[2])
     grid = Grid("onnx-int8", 8, integers(8), block)
     return rows.transposed(rows.coded(rows.scaled(codes, scale, block, zero), grid, codes, scale, zero))
+
+
+def _packed_table(node: Node, graph: Graph) -> Tensor:
+    """Bytes along the last axis, where a missing zero point is the middle code."""
+    packed, scale, held_zero = (
+        graph.tensors[node.input(0)],
+        graph.tensors[node.input(2)],
+        graph.tensors.get(node.input(3)),
+    )
+    bits, block = node.settings.get("bits", 4), rows.along_rows(packed.shape, node.settings.get("block_size", 128))
+    codes, zero = rows.unpacked(packed, bits), held_zero and rows.unpacked(held_zero, bits, scale.shape[-1])
+    values = rows.scaled(codes if zero else rows.shifted(codes, -(2 ** (bits - 1))), scale, block, zero)
+    return rows.coded(values, Grid(f"onnx-int{bits}", bits, integers(bits), block), packed, scale, held_zero)
 
 
 def _n_bits(node: Node, graph: Graph) -> Tensor:

@@ -2,6 +2,9 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
+from zoo.checkpoints.arrays import mapped
 from zoo.checkpoints.dtypes import FP4_PAIRS, is_float
 from zoo.checkpoints.encodings import rows
 from zoo.checkpoints.encodings.base import Stored
@@ -12,7 +15,7 @@ from zoo.errors import BadInput
 
 POWERS_OF_TWO = "float8_e8m0fnu"
 MX_BLOCK, NV_BLOCK = 32, 16
-_SCALE_ENDINGS = ("_scale", "_scale_inv")  # Both multiply.
+_SCALE_ENDINGS = ("_scale", "_scale_inv")
 
 
 def read(stored: Stored, name: str) -> tuple[str, Tensor] | None:
@@ -25,8 +28,14 @@ def read(stored: Stored, name: str) -> tuple[str, Tensor] | None:
         return None
     codes, scale = stored.take(name), stored.take(found[0])
     if is_fp8(codes):
+        if stored.method == "fbgemm-fp8" and name.endswith("down_proj") and scale.shape[2:] == (1,):
+            scale = viewed(scale, (scale.shape[0], 1, scale.shape[1]))  # They are the columns', whatever the shape.
+        if found[0].endswith("_inv") and _divides(stored, scale):
+            scale = mapped(scale, "float32", lambda start, block: 1 / block.astype(np.float32))
         return name, fp8(codes, scale, _fp8_block(stored, codes, scale))
     if is_modelopt_fp4:
+        if stored.config.get("in_header") and scale.shape[-2] % 128 == 0 and scale.shape[-1] % 4 == 0:
+            raise BadInput("ModelOpt's export for ComfyUI may have swizzled its scales, and does not record it")
         return name, fp4(codes, scale, stored.take(f"{name}_scale_2"))
     return name, fp4(codes, scale)
 
@@ -80,11 +89,26 @@ def evident_block(shape: tuple[int, ...], scale: Tensor) -> tuple[int, ...] | No
     return tuple(max(size, 1) if count == 1 else 1 for count, size in zip(counts, shape, strict=True))
 
 
+def _divides(stored: Stored, scale: Tensor) -> bool:
+    """`weight_scale_inv` multiplies in DeepSeek's and transformers' files, and divides in GPTQModel's."""
+    if (meaning := stored.config.get("weight_scale_semantics")) not in (None, "inverse"):
+        raise BadInput(f"zoo does not know the weight_scale_semantics {meaning!r}")
+    if (
+        not stored.config
+        and is_float(scale.dtype)
+        and (values := scale.numpy().astype(np.float32)).min() >= 1
+        and values.max() > 1
+    ):
+        raise BadInput("its scales are so large that they may divide, which only its config.json can say")
+    return meaning is not None
+
+
 def _fp8_block(stored: Stored, codes: Tensor, scale: Tensor) -> tuple[int, ...]:
-    if stated := stored.config.get("weight_block_size"):
-        block = rows.along_rows(codes.shape, *stated)
-        if rows.block_counts(codes.shape, block) == scale.shape:
-            return block
+    stated = stored.config.get("weight_block_size")
+    sizes = filter(None, (settings.get("weight_block_size") for settings in stored.with_overrides()))
+    blocks = {rows.along_rows(codes.shape, *size) for size in sizes}
+    if len(fitting := [block for block in blocks if rows.block_counts(codes.shape, block) == scale.shape]) == 1:
+        return fitting[0]
     if evident := evident_block(codes.shape, scale):
         return evident
     block = rows.along_rows(codes.shape, MX_BLOCK)

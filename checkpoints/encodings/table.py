@@ -7,9 +7,19 @@ from typing import Any, NamedTuple
 
 from zoo.checkpoints import json_text
 from zoo.checkpoints.arrays import dequantized
-from zoo.checkpoints.checkpoint import Checkpoint, listing
+from zoo.checkpoints.checkpoint import Checkpoint
 from zoo.checkpoints.configs import QUANTIZATION
-from zoo.checkpoints.encodings import bitsandbytes, compressed_tensors, gptq, mlx, scaled_floats, torchao, unknown
+from zoo.checkpoints.encodings import (
+    awq,
+    bitsandbytes,
+    compressed_tensors,
+    gptq,
+    mlx,
+    scaled_floats,
+    torchao,
+    unexplained,
+    unknown,
+)
 from zoo.checkpoints.encodings.affine import Affine
 from zoo.checkpoints.encodings.base import Encoding, Stored
 from zoo.checkpoints.encodings.plain import Plain
@@ -27,6 +37,7 @@ SCHEMES = (
     Scheme(".quant_state.bitsandbytes__fp4", bitsandbytes.read_4bit),
     Scheme("SCB", bitsandbytes.read_int8),
     Scheme("qweight", gptq.read),
+    Scheme("qweight", awq.read),
     Scheme("_scale", compressed_tensors.read),
     Scheme("scales", mlx.read),
     Scheme("qdata", torchao.read_flattened),
@@ -38,7 +49,7 @@ METHODS = (
     *("onnx", "torchao"),
 )
 _OF_ACTIVATIONS = re.compile(
-    r"(^|\.)((input|output|activation)_(global_)?(scale(_ub)?|zero_point)|scale_input"
+    r"(^|\.)((input|output|(\w+_)?activation)_(global_)?(scale(_ub)?|zero_point)|scale_input"
     rf"|_\w+_({'|'.join(torchao.ACTIVATION_SCALES)}))$"
 )
 _OF_ATTENTION = re.compile(r"\.([qkv]|kv|prob)_(scale|zero_point)$|^scaled_fp8$")
@@ -67,6 +78,8 @@ def gathered(checkpoint: Checkpoint) -> Checkpoint:
     """One tensor for each weight, under its own name and shape. Refuses what only looks like plain numbers."""
     try:
         found = recognise(checkpoint)
+        if checkpoint.is_partial and (found.weights or any(map(scaled_floats.is_fp8, checkpoint.values()))):
+            raise Undecodable("it is one file of a set, and scales of its codes may be in the others")
     except Undecodable as error:
         source = f"{checkpoint.paths[0]}: " if checkpoint.paths else ""
         advice = "Its real values can't be told, so it can only be copied as it is, without --dtype or --quantize."
@@ -81,10 +94,6 @@ def gathered(checkpoint: Checkpoint) -> Checkpoint:
     metadata = {key: text for key, text in checkpoint.metadata.items() if not (is_config(key) or key in explaining)}
     result = replace(checkpoint, entries=entries, metadata=metadata, skipped=list(checkpoint.skipped), warnings=[])
     result.skip(found.activation_scales, "left out the scales of activations, which decoded weights have no use for")
-    if bare := unknown.bare_codes(result):
-        result.warnings.append(
-            f"{listing(bare)} stay integers. If they are quantized weights, their scales are missing"
-        )
     for message in (news := [message for message in result.warnings if message not in checkpoint.warnings]):
         warn(message)
     result.warnings = checkpoint.warnings + news
@@ -123,6 +132,8 @@ def _checked(text: str) -> dict[str, Any]:
             raise BadInput(
                 f"its config names the quantization method {config.get('quant_method')!r}, which zoo does not know"
             )
+        if key := unexplained.setting(config):
+            raise BadInput(f"its config sets {key}, which changes what the weights mean, and which zoo does not apply")
         if method == "compressed-tensors":
             compressed_tensors.check_config(config)
     except BadInput as error:
@@ -142,18 +153,14 @@ def _recognise_in(stored: Stored) -> Recognised:
                     raise Undecodable(f"{owner} is there twice: as a tensor, and encoded in {name}")
                 found.weights[owner] = tied.setdefault(tuple(stored.tensors[part] for part in stored.taken), weight)
                 found.owners |= dict.fromkeys(stored.taken, owner)
-    layers = {name.rpartition(".")[0] for name in found.weights}
-    listed = set(stored.config.get("activation_scales", ()))
-    rest = {}
-    for name, tensor in stored.tensors.items():
-        of_layer = name.rpartition(".")[0] in layers and _OF_ACTIVATIONS.search(name)
-        if name in found.owners:
-            continue
-        if name in listed or of_layer or (found.weights and _OF_ATTENTION.search(name) and tensor.size <= 256):
-            found.activation_scales.append(name)
-        else:
-            rest[name] = tensor
-    if seen := unknown.undecoded(rest, found.weights, configured=bool(stored.config)):
+    found.activation_scales = _activation_scales(stored, found)
+    explained = {*found.owners, *found.activation_scales}
+    rest = {name: tensor for name, tensor in stored.tensors.items() if name not in explained}
+    # llama.cpp keeps the overall scale of an NVFP4 weight in a tensor of its own.
+    in_gguf = {name for name, tensor in rest.items() if tensor.coding and tensor.coding.encoding.name == "NVFP4"}
+    if seen := unexplained.tensors([name for name in rest if name not in in_gguf], [*found.weights, *in_gguf]):
+        raise Undecodable(seen)
+    if seen := unknown.undecoded(rest, is_quantized=bool(stored.config or found.weights)):
         hint = (
             f"zoo does not know as {stored.method}"
             if stored.config
@@ -161,6 +168,24 @@ def _recognise_in(stored: Stored) -> Recognised:
         )
         raise Undecodable(f"{seen}: a scheme that {hint}")
     return found
+
+
+def _activation_scales(stored: Stored, found: Recognised) -> list[str]:
+    """Those that only round activations. One for each input may be a smoothing, which the weight makes up for."""
+    layers = {name.rpartition(".")[0]: weight for name, weight in found.weights.items()}
+    listed = set(stored.config.get("activation_scales", ()))
+
+    def only_rounds(name: str, tensor: Tensor) -> bool:
+        if (weight := layers.get(name.rpartition(".")[0])) and _OF_ACTIVATIONS.search(name):
+            is_of_experts = len(weight.shape) > 2 and tensor.size == weight.shape[0]
+            return tensor.size == 1 or is_of_experts or stored.method == "compressed-tensors"
+        return bool(layers and _OF_ATTENTION.search(name)) and (tensor.size <= 2 or tensor.shape[-1] == 1)
+
+    return [
+        name
+        for name, tensor in stored.tensors.items()
+        if name not in found.owners and (name in listed or only_rounds(name, tensor))
+    ]
 
 
 def _read(scheme: Scheme, stored: Stored, name: str) -> tuple[str, Tensor] | None:

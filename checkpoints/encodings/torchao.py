@@ -18,6 +18,8 @@ from zoo.errors import BadInput
 Fields = Mapping[str, Any]  # tensors, plain values, and types by name
 _FLAT_TENSORS = ("qdata", "scale", "zero_point", "per_tensor_scale", "act_pre_scale")
 ACTIVATION_SCALES = ("act_quant_scale", "act_quant_zero_point", "act_per_tensor_scale")
+_NF4_TENSORS = ("quantized_data", "quantized_scalers", "quantization_factor", "scaler_mean", "nf4")
+_KNOWN_TENSORS = (*_FLAT_TENSORS, *ACTIVATION_SCALES, *_NF4_TENSORS, "int_data", "float8_data")
 
 
 def decoded(class_name: str, fields: Fields, shape: tuple[int, ...] | None = None) -> Tensor:
@@ -25,6 +27,8 @@ def decoded(class_name: str, fields: Fields, shape: tuple[int, ...] | None = Non
         raise BadInput(f"is torchao's {class_name}, whose layout zoo does not know")
     if fields.get("act_pre_scale") is not None:
         raise BadInput("has a scale for its inputs (act_pre_scale), without which its values mean nothing")
+    if others := [name for name, held in fields.items() if isinstance(held, Tensor) and name not in _KNOWN_TENSORS]:
+        raise BadInput(f"holds the tensor {others[0]}, which zoo can't apply")
     weight = _CLASSES[class_name](fields, shape)
     if shape is not None and weight.shape != shape:
         raise BadInput(f"has the shape {shape}, and codes for {weight.shape}")
@@ -79,7 +83,12 @@ def _microscaled(fields: Fields, shape: tuple[int, ...] | None) -> Tensor:
     if not element.startswith(("float4", "float8")):
         raise BadInput(f"has codes of the type {element}, which zoo does not know")
     counts = (*codes.shape[:-1], codes.shape[-1] * (1 if scaled_floats.is_fp8(codes) else 2) // length)
-    scale = _unswizzled(scale, counts) if fields.get("is_swizzled_scales") else viewed(scale, counts)
+    is_swizzled, tiles = fields.get("is_swizzled_scales"), -(-counts[-1] // 4)
+    if scale.shape[0] != scale.size and scale.shape[-1] not in (
+        (4 * tiles, 16 * tiles) if is_swizzled else counts[-1:]
+    ):
+        raise BadInput(f"has scales of shape {scale.shape} for codes of shape {codes.shape}, as a transposed view does")
+    scale = _unswizzled(scale, counts) if is_swizzled else viewed(scale, counts)
     if scaled_floats.is_fp8(codes):
         return scaled_floats.fp8(codes, scale, rows.along_rows(codes.shape, length))
     return scaled_floats.fp4(codes, scale, fields.get("per_tensor_scale"), length=length)

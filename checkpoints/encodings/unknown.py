@@ -1,7 +1,7 @@
 """Notices codes of a scheme that zoo does not know, which must not be taken for numbers."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 from zoo.checkpoints.checkpoint import listing
 from zoo.checkpoints.dtypes import FP4_PAIRS, is_float
@@ -21,8 +21,8 @@ _CODE_WORD = re.compile(r"(^|_)([qw]|qw|qs|codes?|packed|quant[a-z]*|q?data|q?we
 _WEIGHT = re.compile(r"(^|\.)(weight|kernel)$")
 
 
-def undecoded(tensors: Mapping[str, Tensor], decoded: Collection[str], configured: bool) -> str | None:
-    """What looks like codes, in words. `decoded` names the weights that a known scheme has explained."""
+def undecoded(tensors: Mapping[str, Tensor], is_quantized: bool) -> str | None:
+    """What looks like codes, in words. `is_quantized`: a config, or another weight, says that the model is."""
     plain = {name: tensor for name, tensor in tensors.items() if not (tensor.quantization or tensor.coding)}
     scales = [name for name in plain if _SCALE_WORD.search(_leaf(name)) or _SCALE_WORD.match(name)]
     owners: dict[str, list[str]] = {}
@@ -47,24 +47,12 @@ def undecoded(tensors: Mapping[str, Tensor], decoded: Collection[str], configure
         seen = f"{name} is {tensor.dtype} of shape {tensor.shape}"
         if beside:
             return f"{seen} beside {listing(list(dict.fromkeys(beside)))}, like codes with their scales"
-        expected = (configured or bool(decoded)) and _WEIGHT.search(name)
+        expected = _WEIGHT.search(name) and (is_quantized or not is_float(tensor.dtype))
         if tensor.dtype == FP4_PAIRS or (is_matrix and (expected or _CODES_BY_NAME.search(name))):
             return f"{seen}, like codes, and no scales are found for it"
-    for name in decoded:
-        if more := owners.get(name, []) + (owners.get(_layer(name), []) if _WEIGHT.search(name) else []):
-            return f"{name} has scales that its scheme does not explain: {listing(list(dict.fromkeys(more)))}"
     if orphans := [name for name in scales if name.endswith(("weight_scale_inv", ".absmax", ".qzeros"))]:
         return f"{listing(orphans)} look like scales, and no codes are found for them"
     return None
-
-
-def bare_codes(tensors: Mapping[str, Tensor]) -> list[str]:
-    """Weights of a small integer type with no scales in sight, which may be meant as they are."""
-    return [
-        name
-        for name, tensor in tensors.items()
-        if _WEIGHT.search(name) and len(tensor.shape) > 1 and tensor.dtype in ("int8", "uint8", "int32", "uint32")
-    ]
 
 
 def _floats_by_layer(tensors: Mapping[str, Tensor]) -> dict[str, list[str]]:

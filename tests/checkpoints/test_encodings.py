@@ -196,6 +196,7 @@ UNKNOWN = {
     "a scale of any name": {"fc.weight": codes(torch.int8), "fc.gain": torch.ones(8)},
     "fp8 with a scale of any name": {"fc.weight": codes(torch.float8_e4m3fn), "fc.weight_mult": torch.ones(())},
     "a scale in a quantizer": {"fc.weight": codes(torch.int8), "fc.weight_quantizer._amax": torch.ones(8)},
+    "no scales at all": {"fc.weight": codes(torch.uint8), "fc.bias": torch.ones(8)},
     "short names": {"fc.q": codes(torch.uint8), "fc.s": torch.ones(8)},
     "GPTQ without its config": {"fc.qweight": codes(torch.int32), "fc.scales": torch.ones(1, 16)},
     "fp8 without its block size": {"fc.weight": codes(torch.float8_e4m3fn), "fc.weight_scale_inv": torch.ones(2, 2)},
@@ -247,12 +248,6 @@ def test_what_only_resembles_codes_is_cast(tensors):
         zoo.convert_checkpoint("model", "out.safetensors", dtype="fp16")
     expected = {name: held.half() if held.is_floating_point() else held for name, held in sorted(tensors.items())}
     assert_same_state(dict(sorted(load_file("out.safetensors").items())), expected)
-
-
-def test_integer_weights_with_no_scales_are_named(cli):
-    save("model", {"fc.weight": codes(torch.uint8), "fc.bias": torch.ones(8)})
-    done = cli("convert", "model", "out.safetensors", "--dtype", "fp16")
-    assert done.status == 0 and done.err.count("fc.weight stay integers") == 1
 
 
 def test_equal_codes_under_another_config_differ(cli):
