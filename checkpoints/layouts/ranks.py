@@ -7,6 +7,7 @@ from pathlib import Path
 
 from zoo.checkpoints.checkpoint import Checkpoint, listing
 from zoo.checkpoints.digest import fingerprint
+from zoo.checkpoints.dtypes import is_float
 from zoo.checkpoints.layouts.folder import RANK_IN_NAME
 from zoo.checkpoints.paths import allow_open_files
 from zoo.checkpoints.pieces import Incomplete, assembled
@@ -77,12 +78,23 @@ def joined(given: Checkpoint, path: Path, key: str | None) -> Checkpoint:
         plain = [name for name in checkpoint if name not in given.pieces]
         differing = [name for name in plain if len({name in rank and fingerprint(rank[name]) for rank in ranks}) > 1]
         differing += list(dict.fromkeys(name for rank in ranks for name in rank if name not in checkpoint))
+        held = {name: rank[name] for rank in ranks for name in differing if name in rank}
+        if weights := [name for name, tensor in held.items() if _could_be_a_weight(name, tensor)]:
+            raise BadInput(
+                f"the ranks differ in {listing(weights)}, which are no DTensors, so nothing records how to join them. "
+                "Merge them with the library that wrote them."
+            )
         checkpoint.skip(
             [f"{name} of the other ranks" for name in differing],
             f"took rank {numbers[0]}'s where ranks differ, and left out",
         )
         opened.pop_all()
     return checkpoint
+
+
+def _could_be_a_weight(name: str, tensor: Tensor) -> bool:
+    """Each rank has its own counters, random state and batch statistics. DDP keeps the first's too."""
+    return is_float(tensor.dtype) and tensor.size > 1 and not name.endswith(("running_mean", "running_var"))
 
 
 def _rank(checkpoint: Checkpoint) -> int:

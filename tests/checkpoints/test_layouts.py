@@ -117,6 +117,17 @@ def test_zero_with_any_ranks_groups_and_padding(shapes, ranks, stage):
                 zoo.open_checkpoint(folder)
 
 
+@pytest.mark.parametrize(("name", "status"), [("norm.running_mean", 0), ("experts.weight", 2)])
+def test_plain_tensors_in_which_the_ranks_differ(name, status, cli):
+    Path("ranks").mkdir()
+    for rank, path in enumerate(sorted((MODERN / "dtensor_ranks" / "actor").iterdir())):
+        torch.save(
+            torch.load(path, weights_only=False) | {name: torch.full((4,), float(rank))}, Path("ranks", path.name)
+        )
+    done = cli("convert", "ranks", "out.safetensors")
+    assert done.status == status and name in done.err
+
+
 @pytest.mark.parametrize(
     ("source", "lost", "named"),
     [
