@@ -86,3 +86,10 @@ def test_an_epsilon_that_float16_rounds_is_no_fault():
     onnx.save(stock_float16(model, x), "half.onnx")
     report = zoo.validate_model(model, inputs=x, candidate="half.onnx", device="cpu")
     assert report.passed and check(report, "inference.float32 outputs").error > 1e-5, report.summary
+
+
+@pytest.mark.parametrize("node", ["ReduceSum(h)", "MatMul(h, t)", "Gemm(h, t)"])
+def test_a_sum_inside_a_node_does_not_stall(node):
+    body = f"h = Cast<to = 10>(x) t = Transpose(h) r = {node} y = Cast<to = 1>(r)"
+    onnx.save(parsed(f"(float[1, 8192] x) => (float[1, 1] y) {{ {body} }}"), "a.onnx")
+    assert OnnxRuntime(Path("a.onnx")).compute({"x": np.ones((1, 8192), "f4")})[0] == 8192

@@ -30,7 +30,7 @@ def rounding_each_node(model: onnx.ModelProto) -> onnx.ModelProto:
     model = copy.deepcopy(model)
     for body in list(bodies_of(model)):
         nodes = [copy.deepcopy(node) for node in body.node]
-        del body.node[:]
+        del body.node[:], body.value_info[:]  # Converters leave stale types.
         for node in nodes:
             barriers = []
             if node.op_type not in _COMPUTE_NOTHING and not any(word in node.op_type for word in _CONTAINERS):

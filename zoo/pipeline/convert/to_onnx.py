@@ -69,7 +69,7 @@ def convert_to_onnx(origin: Origin, dest: Path, asked: ConvertOptions, result: C
         result.quality = measure_quality(task, _subject(task, path, asked).runtime, {}, test, kind, asked)
         result.quality.calibrated_on = calibrated_on
         if kind == "float16":
-            result.checks.append("measured in true float16, with each node's result rounded")
+            result.checks.append("its quality was measured in true float16")
             if asked.kv_cache:  # Its quality is measured in one pass, with the cache empty.
                 result.checks.append(f"in float16, {_check_against(task, path, asked, made.batches[:1])[-1]}")
 
