@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 
 import zoo
 from planted.honest import HONEST
-from zoo.converters.onnx import smaller
+from zoo.converters.onnx import float16, smaller
 from zoo.converters.onnx.static import quantize_static
 
 
@@ -55,6 +55,10 @@ def changed_graph(change, module, drawn):
     result = change(graph, drawn)
     onnx.save(result if isinstance(result, onnx.ModelProto) else graph, "changed.onnx")
     return {"candidate": "changed.onnx"}
+
+
+def in_float16(graph, drawn):
+    return float16.halved(graph, [{"x": drawn.calibration.numpy()}], ())[0]
 
 
 def by_onnx_runtime(quantize, module, drawn, **options):
@@ -108,7 +112,7 @@ KINDS = {
     "ONNX": Kind({"folded": exported, "plain": partial(exported, fold=False)}, 1e-3, 1e-4),
     "Quantized or fp16 ONNX": Kind(
         {
-            "zoo's fp16": partial(changed_graph, lambda graph, _: smaller.to_float16(graph, ())),
+            "zoo's fp16": partial(changed_graph, in_float16),
             "zoo's int8 weights": partial(changed_graph, lambda graph, _: smaller.with_int8_weights(graph, ())),
             "zoo's dynamic": partial(changed_graph, lambda graph, _: smaller.with_dynamic_int8(graph, ())),
             "dynamic": partial(

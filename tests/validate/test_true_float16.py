@@ -81,8 +81,9 @@ def test_another_tools_graph_is_judged_in_float16(size, works, side_file):
     assert any("can't hold" in note and "Mul" in note for note in report.notes) == (size == 800)
 
 
-def test_an_epsilon_that_float16_rounds_is_no_fault():
-    model, x = Normed(3e-2, 1e-5).eval(), torch.randn(8, 16)
+@pytest.mark.parametrize(("size", "epsilon"), [(2**-8, 1e-5), (64**-0.25, 1)])
+def test_a_constant_that_rounds_to_few_bits_is_no_fault(size, epsilon):
+    model, x = Normed(size, epsilon).eval(), torch.randn(8, 16)
     onnx.save(stock_float16(model, x), "half.onnx")
     report = zoo.validate_model(model, inputs=x, candidate="half.onnx", device="cpu")
     assert report.passed and check(report, "inference.float32 outputs").error > 1e-5, report.summary

@@ -1,5 +1,6 @@
 """The outcome for all weights: which are a fair rounding, which stay unchecked, and what the candidate's mean."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -116,9 +117,10 @@ def _account_extra(result: Comparison, weight: Weight, among_lossy: bool) -> Non
 
 
 def _may_be_rounded(values: torch.Tensor) -> bool:
-    """A number with few digits was written so, unless it is subnormal: 1e-5 has five bits left in float16."""
-    is_subnormal = (values != 0) & (values.abs() < torch.finfo(torch.float16).smallest_normal)
-    return bool(is_subnormal.any()) or not torch.equal(values, values.bfloat16().to(values.dtype))
+    """A number with few bits was written so. By chance 1e-5 and 64 ** -0.25 round to few, so its decimals count too."""
+    numbers = values.flatten().tolist() if values.numel() < FEWEST_VALUES else []
+    is_long = any(float(f"{number:.4g}") != number and abs(math.frexp(number)[0]) != 0.5 for number in numbers)
+    return is_long or not torch.equal(values, values.bfloat16().to(values.dtype))
 
 
 def _account_absent(result: Comparison, name: str, weights: Tensors) -> None:
