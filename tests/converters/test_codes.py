@@ -54,6 +54,14 @@ def test_from_pretrained_raises_on_int8_weights(name, shard_size, model):
         transformers.AutoModelForCausalLM.from_pretrained("folder")
 
 
+def test_zoo_loads_int8_weights_that_only_transformers_can_match(model):
+    model.save_pretrained("folder")
+    torch.save(model.state_dict() | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(4)}, "older.pt")
+    zoo.convert_checkpoint("older.pt", "int8.safetensors", quantize="int8-weights")
+    loaded = zoo.load_model("hf:folder", checkpoint="int8.safetensors")
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=1e-3)
+
+
 def test_an_int8_file_that_lost_its_note_is_not_decoded(model):
     zoo.convert_checkpoint("floats.pt", "int8.safetensors", quantize="int8-weights")
     save_file(load_file("int8.safetensors"), "bare.safetensors")
@@ -80,6 +88,15 @@ def test_codes_never_go_beside_a_config_that_does_not_name_them(case):
             zoo.convert_checkpoint("plain", "out/")
         assert not Path("out").exists()
     zoo.convert_checkpoint(source, "plain/model.safetensors", dtype="fp32", force=True)
+
+
+@pytest.mark.parametrize("case", ["fp8_channel", "bnb_int8"])
+def test_zoo_itself_decodes_a_folder_whose_config_does_not_name_its_codes(case):
+    with_a_float_config(MODERN / case / "model")
+    shutil.copy(MODERN / case / "model" / "model.safetensors", "plain")
+    found = zoo.load_model("hf:plain").state_dict()
+    for name, expected in load_file(MODERN / case / "expected.safetensors").items():
+        torch.testing.assert_close(found[name], expected.float(), rtol=1e-2, atol=1e-6)
 
 
 def test_a_quantized_folder_takes_only_its_own_kind():

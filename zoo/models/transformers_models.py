@@ -13,7 +13,9 @@ from unittest.mock import patch
 import torch
 from torch import nn
 
+from zoo.checkpoints.arrays import dequantized
 from zoo.checkpoints.checkpoint import Checkpoint, listing
+from zoo.checkpoints.encodings.table import gathered
 from zoo.checkpoints.reading import open_path
 from zoo.errors import BadInput, Unavailable, blaming, install_hint, warn
 from zoo.models import hub, stored
@@ -70,6 +72,7 @@ def config_of(record: ModelRecord) -> Any:
 
 def fit_saved_names(checkpoint: Checkpoint, module: Any, by_name: Mismatch) -> Fit:
     """transformers saves some models under other names than their modules have, and knows the way back."""
+    checkpoint = gathered(checkpoint)
     try:
         loaded, missing, unused = from_weights(type(module), module.config, checkpoint)
     except BadInput:
@@ -215,8 +218,9 @@ def _without_weights(model_class: Any, config: Any) -> nn.Module:
 def from_weights(model_class: Any, config: Any, checkpoint: Checkpoint) -> tuple[nn.Module, list[str], list[str]]:
     """The module in float32, the tensors that it lacks, and those that it has no use for."""
     config = copy.deepcopy(config)
-    vars(config).pop("quantization_config", None)  # The weights are decoded already.
-    return _from_state(model_class, config, to_state_dict(checkpoint))
+    vars(config).pop("quantization_config", None)  # It gets real values.
+    values = gathered(checkpoint).mapped(lambda name, tensor: dequantized(tensor))
+    return _from_state(model_class, config, to_state_dict(values))
 
 
 def _from_state(
