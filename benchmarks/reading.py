@@ -68,7 +68,8 @@ os.mkdir(folder)
 state = {{f"layer{{at}}.{{name}}": layer[name] for at in range(count) for name in layer}}
 save_file(state, f"{{folder}}/model.safetensors")
 with open(f"{{folder}}/config.json", "w") as file:
-    json.dump({{"quantization_config": {{"quant_method": method, "bits": 4, "group_size": 128}}}}, file)
+    scheme = {{"quant_method": method, "bits": 4, "group_size": 128, "meta": {{"quantizer": "gptqmodel:2.2.0"}}}}
+    json.dump({{"quantization_config": scheme}}, file)
 """
 ZOO_DECODE = """
 import sys, zoo
