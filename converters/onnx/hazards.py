@@ -43,7 +43,7 @@ class Hazards:
                 self._weigh(node)
         for node in self._nodes:
             for value in (value for value in (*node.inputs, *node.outputs) if value in self.values):
-                self.nodes.setdefault(node, self.values[value])  # type: ignore[index]
+                self.nodes.setdefault(node, self.values[value])
 
     def _follow_constants(self) -> None:
         """Samples without padding never show a mask, nor those without an empty row an epsilon."""
@@ -57,7 +57,7 @@ class Hazards:
             elif span.size == 1 and 0 < abs(span.largest - 1) < _STEP_AT_ONE:  # as 1 - 1e-6, which guards a pole
                 self._forwards(value, EPSILON, _CARRY_AN_EPSILON | {"Mul"})
         for node in (node for node in self._nodes if node.op_type == "ConstantOfShape"):
-            if (span := self._spans.get(node.outputs[0])) and span.largest * _ROOM_OF_PRODUCTS > LARGEST:
+            if (filled := self._spans.get(node.outputs[0])) and filled.largest * _ROOM_OF_PRODUCTS > LARGEST:
                 self._forwards(node.outputs[0], MASK, _CARRY_A_MASK)
 
     def _follow_counts(self, graph: Graph) -> None:

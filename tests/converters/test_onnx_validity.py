@@ -35,7 +35,8 @@ def test_each_mode_is_valid_with_its_side_file(options, monkeypatch):
 @pytest.mark.parametrize("name", ["llama", "t5"])
 @pytest.mark.parametrize("options", MODES[:-1], ids=str)
 def test_each_mode_is_valid_with_a_cache(name, options):
-    assert_valid(zoo.convert_checkpoint(repos.saved(name), "out/", kv_cache=True, min_snr=0, max_kl=1, **options))
+    floors = {"max_kl": 1} if "quantize" in options else {}
+    assert_valid(zoo.convert_checkpoint(repos.saved(name), "out/", kv_cache=True, **floors, **options))
 
 
 @pytest.mark.slow
