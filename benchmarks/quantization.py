@@ -31,7 +31,7 @@ from zoo.tasks.media import pictures
 from zoo.tasks.media.images import Picture
 from zoo.tasks.media.text import takes_tokens
 from zoo.tasks.table import task_of
-from zoo.validate import devices
+from zoo.validate.devices import accelerators
 
 METHODS = ("MinMax", "Percentile", "Entropy")
 
@@ -139,7 +139,7 @@ def main():
     parser.add_argument("--modes", nargs="*", default=["int8-weights", "int8-dynamic"], help="zoo's other modes")
     asked = parser.parse_args()
     logging.disable(logging.WARNING)
-    print(devices.environment(devices.CPU))
+    print(accelerators.environment(accelerators.CPU))
     print("| Model | Calibration | Recipe | dB | Top-1 agreement | Speed | MB |\n|---|---|---|---|---|---|---|")
     for name in asked.models:
         with tempfile.TemporaryDirectory() as folder:

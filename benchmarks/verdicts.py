@@ -17,7 +17,8 @@ from planted.honest import HONEST
 from torch.nn import functional
 
 import zoo
-from zoo.validate import devices
+from zoo.validate.devices import accelerators
+from zoo.validate.devices import flags as torch_flags
 
 RULES = {"rtol = atol = 1e-2": {"rtol": 1e-2, "atol": 1e-2}, "assert_close": {}}
 
@@ -25,7 +26,7 @@ RULES = {"rtol = atol = 1e-2": {"rtol": 1e-2, "atol": 1e-2}, "assert_close": {}}
 def plain_run(module, inputs, labels, device, make_optimizer=None):
     """What a model-zoo test compares: outputs, loss, gradients, and the state after one step."""
     module, inputs, labels = module.to(device), inputs.to(device), labels.to(device)
-    with devices.arithmetic(device, "fp32", "reproducible"):
+    with torch_flags.arithmetic(device, "fp32", "reproducible"):
         with torch.no_grad():
             results = {"logits": module.eval()(inputs)}
         for layer in module.train().modules():
@@ -43,7 +44,7 @@ def judge(subject, port, keywords, seed, device):
     report = zoo.validate_model(
         subject.module, candidate=port, inputs=inputs, labels=labels, device=str(device), **keywords
     )
-    expected = plain_run(subject.copy(), inputs, labels, devices.CPU)
+    expected = plain_run(subject.copy(), inputs, labels, accelerators.CPU)
     found = plain_run(port, inputs, labels, device, keywords.get("candidate_optimizer"))
     passed = {"zoo": report.passed}
     for rule, tolerances in RULES.items():
@@ -80,7 +81,7 @@ def every_kind(asked):
             for seed in range(asked.first_seed, asked.first_seed + count):
                 rows.append(by_kind.run(name, seed, faulty=rows is faults))
                 print(rows[-1], file=sys.stderr)
-    print(devices.environment(devices.CPU))
+    print(accelerators.environment(accelerators.CPU))
     by_kind.print_table(faults, honest)
     if asked.json:
         asked.json.write_text(json.dumps({"faults": faults, "honest": honest}, indent=1))
@@ -102,7 +103,7 @@ def main():
     asked = parser.parse_args()
     if asked.by_kind:
         return every_kind(asked)
-    device, faults, honest = devices.resolve(asked.device), [], []
+    device, faults, honest = accelerators.resolve(asked.device), [], []
     for name in asked.models:
         subject = subjects.subject(name, asked.image_size, asked.checkpoint)
         for fault in faults_for(subject):
@@ -116,7 +117,7 @@ def main():
             for port_name, port in HONEST.items():
                 honest.append(judge(subject, port(subject), {}, seed, device) | {"port": port_name})
                 print(honest[-1], file=sys.stderr)
-    print(devices.environment(device))
+    print(accelerators.environment(device))
     print_table(faults, honest)
     if asked.json:
         asked.json.write_text(json.dumps({"faults": faults, "honest": honest}, indent=1))

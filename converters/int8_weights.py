@@ -12,6 +12,7 @@ from zoo.checkpoints.dtypes import is_float
 from zoo.checkpoints.encodings.table import gathered
 from zoo.checkpoints.tensor import Quantization, Tensor
 from zoo.errors import BadInput
+from zoo.tasks.figures import decibels
 
 LARGEST_CODE = 127
 
@@ -74,7 +75,7 @@ def snr_db(original: Tensor, changed: Tensor) -> float:
         for (_, exact), (_, rounded) in pairs:
             signal += _sum_of_squares(exact)
             noise += _sum_of_squares(exact - rounded)
-    return 10 * math.log10(signal / noise) if noise else math.inf
+    return decibels(signal, noise)
 
 
 def _sum_of_squares(run: np.ndarray) -> float:

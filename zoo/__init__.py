@@ -9,7 +9,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "BadInput": "zoo.errors",
     "CheckFailed": "zoo.errors",
-    "Report": "zoo.validate.reports.report",
+    "Report": "zoo.validate.core.report",
     "Unavailable": "zoo.errors",
     "ZooError": "zoo.errors",
     "ZooWarning": "zoo.errors",

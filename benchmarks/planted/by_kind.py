@@ -10,7 +10,7 @@ import torch
 import zoo
 from planted import drawn
 from planted.kinds import KINDS
-from zoo.validate.reports.report import FLOORED
+from zoo.validate.core.report import FLOORED
 
 
 def run(name, seed, faulty, below=1):

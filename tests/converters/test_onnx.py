@@ -43,7 +43,7 @@ def test_a_wrong_graph_fails_and_the_first_wrong_layer_is_named(layer, cli):
     report = cli("validate", *RESNET, "--candidate", "a.onnx", "--json").json
     assert report["passed"] and (report["checks"][-1]["stage"], report["checks"][-1]["status"]) == (
         "training",
-        "not run",
+        "not applicable",
     )
     assert cli("validate", *RESNET, "--candidate", "a.onnx", "--checks", "training").status == 1
     scale_weight(graph := onnx.load("a.onnx"), f"{layer}.weight")

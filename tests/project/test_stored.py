@@ -13,9 +13,9 @@ from support import SAMPLES, raw_bytes
 import zoo
 from zoo.checkpoints import notes
 from zoo.pipeline.sweep.run import _read_saved
+from zoo.validate.backends.saved import file as saved_runs
 from zoo.validate.policy import records
 from zoo.validate.reports import files
-from zoo.validate.runtimes import saved as saved_runs
 
 MODEL = "net.py:make"
 

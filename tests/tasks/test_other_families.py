@@ -45,5 +45,5 @@ def test_no_option_is_needed(name):
     report = zoo.validate_model("repo", device="cpu")
     assert (report.passed, report.task) == (True, task), report.summary
     assert name == "MambaForCausalLM" or not [
-        row.reason for row in report.checks if row.status == "not run" and row.name != "far positions"
+        row.reason for row in report.checks if row.status.startswith("not ") and row.name != "far positions"
     ]

@@ -11,14 +11,12 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
-from support import check, exported, factory, failed, run_zoo, unchecked
+from support import exported, factory, failed, run_zoo, unchecked
 from torch import nn
 
 import zoo
 from zoo.validate.checks import table
-from zoo.validate.ledger import Finding, Unaccounted
-from zoo.validate.runtimes.base import Observation, Runtime
-from zoo.validate.subject import Subject
+from zoo.validate.core.ledger import Unaccounted
 
 X = nets.noise(8, 12)
 
@@ -99,9 +97,11 @@ def test_a_layer_that_never_runs_is_listed():
 def test_an_input_that_the_model_does_not_take_shows_in_every_form(cli):
     np.savez("inputs.npz", input=X, **{"mask<b>": X})
     done = cli("validate", factory("mlp"), "--inputs", "inputs.npz", "--device", "cpu", "--out", "out")
-    assert done.status == 0 and "unchecked: inputs: mask<b>" in done.out and "warning: inputs.npz holds" in done.err
+    assert done.status == 0 and "not observed: inputs: mask<b>" in done.out and "warning: inputs.npz holds" in done.err
     (result,) = json.loads(Path("out/results.json").read_text())["results"]
-    assert result["unchecked"] == [{"what": "inputs: mask<b>", "why": "the model does not take them"}]
+    assert result["unchecked"] == [
+        {"what": "inputs: mask<b>", "why": "the model does not take them", "kind": "not observed"}
+    ]
     assert all("inputs: mask&lt;b&gt;" in Path("out", name).read_text() for name in ("junit.xml", "report.html"))
     assert cli("validate", factory("mlp"), "--inputs", "inputs.npz", "--device", "cpu", "--strict").status == 1
 
@@ -149,37 +149,7 @@ def test_assert_same_model_returns_the_report_or_shows_it():
         zoo.assert_same_model(module, candidate=port, inputs=X, device="cpu")
 
 
-class InNumpy(Runtime):
-    executor = "numpy"
-
-    def __init__(self, slope):
-        super().__init__()
-        self.slope = slope
-
-    def run(self, setup):
-        weights, (x,) = {name: held.numpy() for name, held in setup.weights.items()}, setup.batch.tensors.values()
-        hidden = x.numpy() @ weights["fc1.weight"].T + weights["fc1.bias"]
-        output = np.maximum(hidden, self.slope * hidden) @ weights["fc2.weight"].T + weights["fc2.bias"]
-        return Observation({"output": torch.from_numpy(output)})
-
-
-def same_order(trial):
-    found, exact = (seen.outputs["output"].argsort() for seen in (trial.run, trial.reference))
-    yield Finding.measured(trial.stage, "order", {"output": float((found != exact).double().mean())}, 0.0)
-
-
-def test_a_new_runtime_and_a_new_check_need_no_change_to_the_package(monkeypatch):
-    monkeypatch.setattr(table, "OF_A_TRIAL", [*table.OF_A_TRIAL, same_order])
-    module = nets.seeded(nets.mlp)
-    for slope, wrong in ((0, set()), (0.5, {"inference.outputs", "inference.order"})):
-        subject = Subject(InNumpy(slope), module.state_dict(), label="numpy", is_port=True)
-        report = zoo.validate_model(module, candidate=subject, inputs=X, device="cpu")
-        assert report.executor == "numpy" and check(report, "inference.order").compared
-        assert set(failed(report)) - {"inference.outputs by part"} == wrong
-        assert list(unchecked(report)) == ["inference layers", "training step"]
-
-
-@pytest.mark.parametrize("left_out", ["end_to_end", "layers", "tensors"])
+@pytest.mark.parametrize("left_out", ["end_to_end", "layers"])
 def test_no_report_comes_out_while_something_is_unaccounted_for(left_out, monkeypatch):
     for name in ("OF_A_CASE", "OF_A_TRIAL"):
         monkeypatch.setattr(table, name, [one for one in getattr(table, name) if not one.__module__.endswith(left_out)])

@@ -139,7 +139,7 @@ def test_folded_batch_norm_passes_inference_and_says_that_layers_were_not_judged
     port = copy.deepcopy(module)
     port.conv1, port.bn1 = nn.utils.fuse_conv_bn_eval(port.conv1, port.bn1), nn.Identity()
     report = zoo.validate_model(module, candidate=port, input_shape=(3, 16, 16), checks="inference", device="cpu")
-    assert report.passed and check(report, "inference.layers").status == "not run"
+    assert report.passed and check(report, "inference.layers").status == "not observed"
 
 
 def test_a_port_that_raises_fails_at_the_layer_with_the_wrong_shape():
@@ -172,7 +172,7 @@ def test_a_model_that_gives_nan_fails_against_itself():
 
 def test_training_is_not_run_where_there_is_no_gradient():
     report = zoo.validate_model(Function(lambda self, x: x.argmax(1)), inputs=ROWS, device="cpu")
-    assert report.passed and check(report, "training.step").status == "not run"
+    assert report.passed and check(report, "training.step").status == "not applicable"
 
 
 def test_the_users_loss_and_labels_are_used():

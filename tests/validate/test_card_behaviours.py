@@ -210,7 +210,7 @@ def timed(**options):
 
 @pytest.mark.stand_in
 def test_bench_reads_the_peak_before_it_profiles(monkeypatch):
-    from zoo.validate.runtimes.base import Runtime
+    from zoo.validate.core.runtime import Runtime
 
     plain = Runtime.profile
     monkeypatch.setattr(Runtime, "profile", lambda *args: (torch.ones(2**20, device="cuda"), plain(*args))[1])

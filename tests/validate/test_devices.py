@@ -4,8 +4,9 @@ import torch
 from support import check, factory, run_zoo
 
 import zoo
-from zoo.validate import devices
-from zoo.validate.runtimes.onnx.session import refuse_cpu_fallback
+from zoo.validate.backends.onnx.session import refuse_cpu_fallback
+from zoo.validate.devices import accelerators
+from zoo.validate.devices import flags as torch_flags
 
 
 def test_gpu_never_falls_back(monkeypatch):
@@ -20,7 +21,7 @@ def test_tf32_on_a_cpu_is_refused(cli):
 
 @pytest.mark.parametrize(("precision", "algorithms"), [("fp32", "reproducible"), ("tf32", "fastest")])
 def test_flags_are_set_and_read_back(precision, algorithms, device):
-    with devices.arithmetic(devices.resolve(device), precision, algorithms) as flags:
+    with torch_flags.arithmetic(accelerators.resolve(device), precision, algorithms) as flags:
         assert (
             flags["cudnn.allow_tf32"] == flags["matmul.allow_tf32"] == flags["cudnn.benchmark"] == (precision == "tf32")
         )

@@ -12,7 +12,7 @@ from torch import distributed, nn
 
 import zoo
 from zoo.options import EXECUTORS
-from zoo.validate.runtimes import data_parallel
+from zoo.validate.backends.module.executors import data_parallel
 
 SHAPE = (3, 16, 16)
 
@@ -63,7 +63,7 @@ def test_an_honest_model_passes(executor, device):
             check(report, "training.decisions").compared
             and check(report, "training.gradients").limit_source == "derived"
         )
-    assert (check(report, "inference.layers").status == "not run") == any(
+    assert (check(report, "inference.layers").status == "not applicable") == any(
         "end to end only" in note for note in report.notes
     )
 

@@ -14,7 +14,7 @@ from tokenizers import pre_tokenizers, processors
 
 import zoo
 from zoo.models.gguf import engine
-from zoo.validate.checks import gguf_settings, table
+from zoo.validate.backends.gguf import gguf_settings
 
 LLAMA, GPT2, QWEN2, MISTRAL = "LlamaForCausalLM", "GPT2LMHeadModel", "Qwen2ForCausalLM", "MistralForCausalLM"
 SHORT = {"max_position_embeddings": 64}
@@ -218,7 +218,7 @@ def test_a_model_with_exact_gelu_is_not_what_llama_cpp_computes(without_llama_cp
 )
 def test_the_float_copy_shows_a_fault_below_the_noise_and_names_its_block(keys, culprit, monkeypatch):
     written()
-    monkeypatch.setattr(table, "OF_A_CASE", [check for check in table.OF_A_CASE if check is not gguf_settings.check])
+    monkeypatch.setattr(gguf_settings, "check", lambda *_: ())
     report = judged(rewritten(keys, kind="Q4_0"), **ANY_LOSS)
     assert (report.failed_checks[0].name, report.culprit) == ("float32 outputs", culprit)
 

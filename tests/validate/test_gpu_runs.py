@@ -14,8 +14,8 @@ from torch.nn.utils.rnn import pack_padded_sequence
 import zoo
 from zoo.models import registry
 from zoo.models.records import HubFile
+from zoo.validate.backends.module.reference.twins import layers_of
 from zoo.validate.policy import records
-from zoo.validate.reference.twins import layers_of
 
 X = nets.noise(8, 12)
 SMALLEST_IMAGE = {"inception_v3": 299, "overfeat": 231, "vit_base_patch16_224": 224}

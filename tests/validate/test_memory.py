@@ -17,12 +17,13 @@ from zoo.models.batch import Batch
 from zoo.models.build import build
 from zoo.options import ModelOptions
 from zoo.pipeline.validate import memory
-from zoo.pipeline.validate.elsewhere import digest_of
-from zoo.validate.objective import Objective
-from zoo.validate.reference.float64 import in_float64
-from zoo.validate.runtimes import on_demand, spilling
-from zoo.validate.runtimes.base import Setup
-from zoo.validate.runtimes.borrowing import starting_weights
+from zoo.pipeline.validate.saving import digest_of
+from zoo.validate.backends.module import on_demand
+from zoo.validate.backends.module.reference.standard import ModuleReference
+from zoo.validate.backends.module.state import starting_weights
+from zoo.validate.core import spilling
+from zoo.validate.core.objective import Objective
+from zoo.validate.core.runtime import Setup
 
 IDS = torch.randint(300, (3, 9), generator=torch.Generator().manual_seed(0))
 
@@ -45,13 +46,13 @@ def test_the_reference_is_that_of_a_whole_float64_copy(name, dtype, all_is_large
     assert {held.dtype for held in module.parameters() if held.ndim > 1} == {dtype}
     assert digest_of(starting_weights(module)) == digest_of(starting_weights(whole))
     for objective in (None, Objective()):
-        sparing, copying = in_float64(module), in_float64(whole)
-        copying.habits.copies_weights = True
+        sparing, copying = ModuleReference(module).exact, ModuleReference(whole).exact
+        copying.workarounds.copies_weights = True
         found, exact = (
             one.replay(Setup(Batch({"input_ids": IDS}, 0), starting_weights(one.module), objective), [], 0.0)
             for one in (sparing, copying)
         )
-        assert not sparing.habits.copies_weights and found.gradients.keys() == exact.gradients.keys()
+        assert not sparing.workarounds.copies_weights and found.gradients.keys() == exact.gradients.keys()
         torch.testing.assert_close(found.outputs, exact.outputs, rtol=0, atol=1e-12)
         for key, gradient in exact.gradients.items():
             assert (found.gradients[key] - gradient).abs().max() <= 2e-7 * gradient.abs().max(), key
@@ -61,7 +62,10 @@ def test_no_cast_inside_the_model_rounds_the_reference():
     """In float32, the angle of a far position would be off by 1e-4."""
     module = repos.module("llama", attn_implementation="eager")
     near, far = (Batch({"input_ids": IDS, "position_ids": torch.arange(9)[None] + at}, 0) for at in (0, 8000))
-    logits = [in_float64(module).run(Setup(batch, starting_weights(module))).outputs["logits"] for batch in (near, far)]
+    logits = [
+        ModuleReference(module).exact.run(Setup(batch, starting_weights(module))).outputs["logits"]
+        for batch in (near, far)
+    ]
     torch.testing.assert_close(*logits, rtol=0, atol=1e-10)
 
 

@@ -3,7 +3,7 @@ import torch
 from torch.autograd import DeviceType
 from torch.autograd.profiler_util import EventList, FunctionEvent
 
-from zoo.validate.profiling import profile_torch, seconds_by_kernel
+from zoo.validate.devices.profiling import profile_torch, seconds_by_kernel
 
 
 def rows_of_a_step():

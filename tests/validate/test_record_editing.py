@@ -7,9 +7,8 @@ from support import factory
 
 import zoo
 from zoo.pipeline.sweep.plan import plan
-from zoo.validate.metrics import Explained
 from zoo.validate.policy import records
-from zoo.validate.policy.records import Place
+from zoo.validate.policy.records import Lost, Place
 
 CPU = records.Conditions("xxh128:0", "cpu", "fp32", "eager", "reproducible", "8,2", "noise", False)
 PATH = Path("tolerances/m.toml")
@@ -19,7 +18,7 @@ BOTH = {"inference.outputs": 3e-6, "training.outputs": 4e-6, "training.loss": 5e
 
 def entry(worst, conditions=CPU, layers="", **measured):
     made = records.new_entry(conditions, worst, {"date": "2026-01-01", "hardware": "a # b", **measured})
-    return records.accepting(made, {Place("inference.layers", layer): Explained(1e-4, "cuDNN") for layer in layers})
+    return records.accepting(made, {Place("inference.layers", layer): Lost(1e-4, "cuDNN") for layer in layers})
 
 
 def annotate():

@@ -11,7 +11,7 @@ from onnxruntime.transformers.onnx_model import OnnxModel
 from support import check
 
 import zoo
-from zoo.validate.runtimes.onnx.session import OnnxRuntime
+from zoo.validate.backends.onnx.session import OnnxRuntime
 
 X = np.float32([[300, 1e-4, 0.1, -7], [1.5, -2049, 3, 0.3]])
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")

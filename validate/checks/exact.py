@@ -2,21 +2,12 @@
 
 from collections.abc import Iterator
 
-from zoo.validate import deviations
-from zoo.validate.ledger import Finding
-from zoo.validate.runtimes.eager import EagerRuntime
-from zoo.validate.trial import Trial
+from zoo.validate.core.findings import Finding
+from zoo.validate.measure import deviations
+from zoo.validate.measure.trial import Trial
 
 
 def check(trial: Trial) -> Iterator[Finding]:
-    runtime, options = trial.runtime, trial.case.options
-    if not options.exact or trial.is_float_copy:
-        return
-    eager = EagerRuntime(trial.case.module, runtime.device, runtime.precision, options.algorithms)
-    eager.watch(trial.reference_setup)  # It finds the model's dropout.
-    if runtime.replicas > 1:
-        other = eager.replay(trial.reference_setup, [], trial.limits.flip, runtime.replicas)
-    else:
-        other = eager.run(trial.reference_setup)
-    errors = deviations.differing_bits(trial.run, other, trial.paired(trial.run, other))
-    yield Finding.measured(trial.stage, "exact", errors, 0.0)
+    if (algorithms := trial.case.plan.exact) and not trial.is_float_copy:
+        other = trial.case.reference.beside(trial.reference_setup, trial.runtime, algorithms)
+        yield trial.measured("exact", deviations.differing_bits(trial.run, other, trial.paired(trial.run, other)))

@@ -2,30 +2,30 @@
 
 from collections.abc import Iterator
 
-from zoo.validate import metrics
-from zoo.validate.case import Case
-from zoo.validate.ledger import Finding, items
-from zoo.validate.metrics import Errors
-from zoo.validate.policy import limits
-from zoo.validate.runtimes.values import OtherValues
-from zoo.validate.weights.held import extra_state_of
+from zoo.validate.core import metrics
+from zoo.validate.core.findings import Finding, Gap, Measurement, items
+from zoo.validate.core.metrics import Errors
+from zoo.validate.core.values import OtherValues
+from zoo.validate.measure.case import Case
 
 KIND = "extra state"
 
 
 def check(case: Case) -> Iterator[Finding]:
-    if case.candidate.held is None:
+    if case.candidate.stored is None:
         return
-    ours, theirs = extra_state_of(case.module), case.candidate.extra_state or {}
-    yield Finding.unchecked(KIND, (name for name in ours if name not in theirs), "the candidate has none")
-    yield Finding.unchecked(KIND, (name for name in theirs if name not in ours), "the model has none")
+    ours, theirs = case.reference.extra_state, case.candidate.extra_state or {}
+    could = case.candidate.extra_state is not None
+    yield Gap.of(KIND, (name for name in ours if name not in theirs), "the candidate has none", could)
+    yield Gap.of(KIND, (name for name in theirs if name not in ours), "the model has none")
     errors: Errors = {}
     both = [name for name in ours if name in theirs]
     for name in both:
         exact, given = (OtherValues(name, side[name], with_tensors=True) for side in (ours, theirs))
         errors |= {key: metrics.error(given.found.get(key), held) for key, held in exact.found.items()} or {name: 0.0}
-        extra = (key for key in given.found if key not in exact.found)
-        yield Finding.unchecked("parts of extra state", extra, "the model has none")
-        yield Finding.unchecked("parts of extra state", exact.opaque, "they show no values")
+        yield Gap.of(
+            "parts of extra state", (key for key in given.found if key not in exact.found), "the model has none"
+        )
+        yield Gap.of("parts of extra state", exact.opaque, "they show no values")
     if errors:
-        yield Finding.measured("weights", KIND, errors, limits.WEIGHTS, items(KIND, both))
+        yield Measurement("weights", KIND, errors, items(KIND, both))

@@ -2,12 +2,10 @@
 
 from collections.abc import Iterator
 
-from zoo.validate.ledger import Finding
-from zoo.validate.metrics import Errors, worst
-from zoo.validate.reports.report import WHOLE_MODEL
-from zoo.validate.trial import Trial
-
-_PEAK_DRIFT = 30  # The farthest of millions of inputs has drifted this many times as far as the outputs.
+from zoo.validate.core.findings import Evidence, Finding
+from zoo.validate.core.metrics import Errors, worst
+from zoo.validate.core.report import WHOLE_MODEL
+from zoo.validate.measure.trial import Trial
 
 
 def check(trial: Trial) -> Iterator[Finding]:
@@ -15,14 +13,15 @@ def check(trial: Trial) -> Iterator[Finding]:
     for layer in trial.layers.results if not trial.why_no_layers else ():
         if layer.flip is not None:
             flips[layer.name] = max(layer.flip, flips.get(layer.name, 0.0))
-    allowed = dict.fromkeys(flips, trial.limits.flip)
-    elsewhere = {
+    # Outside a layer, the input of a decision is the reference's own, from which the candidate's has drifted.
+    outside = {
         scope or WHOLE_MODEL: distance
         for scope, distance in trial.reference.flips.items()
         if not any(name == WHOLE_MODEL or f"{scope}.".startswith(f"{name}.") for name in flips)
     }
-    limit = trial.limits.flip
-    if trial.is_coarse and worst(elsewhere) > limit and trial.yardstick:
-        limit += max(_PEAK_DRIFT * worst(trial.yardstick_errors["outputs"]), 2 * worst(trial.yardstick.flips))
-    if flips or elsewhere:
-        yield Finding.measured(trial.stage, "decisions", flips | elsewhere, allowed | dict.fromkeys(elsewhere, limit))
+    evidence = {
+        Evidence.DRIFT: lambda: dict.fromkeys(outside, worst(trial.baseline_errors.get("outputs", {}))),
+        Evidence.BASELINE: lambda: dict.fromkeys(outside, worst(trial.baseline.flips if trial.baseline else {})),
+    }
+    if flips or outside:
+        yield trial.measured("decisions", flips | outside, evidence=evidence)

@@ -1,36 +1,53 @@
 """Each layer against its float64 twin."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
 
-from zoo.checkpoints.checkpoint import listing
-from zoo.validate.ledger import Finding, items
-from zoo.validate.metrics import Errors
-from zoo.validate.reports.report import WHOLE_MODEL
-from zoo.validate.trial import Trial
+from zoo.validate.core import metrics
+from zoo.validate.core.findings import Evidence, Finding, Gap, items
+from zoo.validate.core.metrics import Errors
+from zoo.validate.core.report import WHOLE_MODEL
+from zoo.validate.measure.trial import Trial
 
 
 def check(trial: Trial) -> Iterator[Finding]:
     stage, found = trial.stage, trial.layers
-    if unjudged := sorted({name or WHOLE_MODEL for name in found.unjudged}):
-        yield Finding(note=f"judged only end to end, for other arguments or results: {listing(unjudged)}")
-        yield Finding.unchecked("layers", unjudged, "the candidate's take other arguments, or give other results")
+    unjudged = sorted({name or WHOLE_MODEL for name in found.unjudged})
+    yield Gap.of("layers", unjudged, "the candidate's take other arguments, or give other results")
     if trial.why_no_layers or not found.results:
         why = trial.why_no_layers or "none of the reference's layers was seen running"
-        yield Finding.not_run(stage, "layers", why)
-        yield Finding.unchecked("layers", () if trial.why_no_layers else trial.layers_with_weights, why)
+        yield Gap.of_check(stage, "layers", why, not trial.runtime.why_no_layers and bool(trial.case.reference.layers))
+        yield Gap.of("layers", () if trial.why_no_layers else trial.layers_with_weights, why)
         return
-    values: Errors = {}
-    allowed: dict[str, float] = {}
-    gradients: Errors = {}
-    for layer in found.results:
-        key = f"{layer.name}: {layer.tensor}"
-        limit = layer.limit or trial.limits.layer
-        if key not in values or layer.error / limit > values[key] / allowed[key]:
-            values[key], allowed[key] = layer.error, limit
-        if layer.parameter is not None and layer.parameter_error is not None:
-            gradients[layer.parameter] = max(layer.parameter_error, gradients.get(layer.parameter, 0.0))
-    judged = items("layers", (layer.name for layer in found.results))
-    yield Finding.measured(stage, "layers", values, allowed, judged)
+    values = _worst((f"{layer.name}: {layer.tensor}", layer.error) for layer in found.results)
+    lost = _worst((f"{layer.name}: {layer.tensor}", layer.in_order) for layer in found.results)
+    gradients = _worst((layer.parameter, layer.parameter_error or 0.0) for layer in found.results if layer.parameter)
+    evidence = {Evidence.IN_ORDER: lost, Evidence.CONSTANTS: partial(_half_steps, trial, values)}
+    yield trial.measured(
+        "layers", values, covers=items("layers", (one.name for one in found.results)), evidence=evidence
+    )
     if gradients:
-        yield Finding.measured(stage, "layer gradients", gradients, trial.limits.layer_gradient)
-    yield Finding.unchecked("layers", trial.layers_with_weights, "they were not seen running on this batch")
+        steps = partial(_half_steps, trial, gradients)
+        yield trial.measured("layer gradients", gradients, evidence={Evidence.CONSTANTS: steps})
+    yield Gap.of("layers", trial.layers_with_weights, "they were not seen running on this batch")
+
+
+def _worst(pairs: Iterable[tuple[str, float]]) -> Errors:
+    errors: Errors = {}
+    for name, error in pairs:
+        errors[name] = max(error, errors.get(name, 0.0))
+    return errors
+
+
+def _half_steps(trial: Trial, errors: Errors) -> Errors:
+    """Of a layer's own rounded constants, where the candidate uses any."""
+    if not any(metrics.worst(trial.errors_of(run, trial.as_a_reference(trial.run))["outputs"]) for run in trial.nudged):
+        return {}
+    moved, stored = trial.case.meaning.nudges[0], trial.case.candidate.stored or ()
+    steps = _worst(
+        (metrics.module_of(weight.name) or WHOLE_MODEL, metrics.error(moved[weight.name], weight.values))
+        for weight in stored
+        if weight.name in moved
+    )
+    owners = {name: name.partition(": ")[0] if ": " in name else metrics.module_of(name) for name in errors}
+    return {name: steps.get(owner or WHOLE_MODEL, 0.0) for name, owner in owners.items()}

@@ -1,41 +1,49 @@
 """Each sample, token and channel of an output on its own scale, so that large values hide no small ones."""
 
+import math
+from collections import defaultdict
 from collections.abc import Iterator
 
-import torch
+from zoo.validate.core import metrics
+from zoo.validate.core.findings import Finding, Gap
+from zoo.validate.core.runtime import Observation, Tensors
+from zoo.validate.measure import deviations
+from zoo.validate.measure.trial import Trial
 
-from zoo.validate import deviations, metrics
-from zoo.validate.checks.end_to_end import why_undecidable
-from zoo.validate.ledger import Finding
-from zoo.validate.policy import limits
-from zoo.validate.runtimes.base import Observation, Tensors
-from zoo.validate.trial import Trial
+_NAME = "outputs by part"
 
 
 def check(trial: Trial) -> Iterator[Finding]:
-    whole = metrics.worst(trial.errors["outputs"])
-    is_loose = trial.case.meaning.slack > trial.limits.values[0]
-    if is_loose or whole == float("inf") or why_undecidable(trial, "outputs", whole):
+    if metrics.worst(trial.errors["outputs"]) == math.inf:
         return  # The row of the whole outputs says why.
-    if not (errors := _errors(trial, trial.run)):
+    if trial.case.meaning.rounding_error:
+        yield Gap.whole(f"{trial.stage} {_NAME}", "a quantizer's corrections are fitted to the whole", applies=False)
         return
-    floor, ceiling = trial.limits.parts
-    limit = floor
-    if max(float(part.max()) for part in errors.values()) > floor and trial.yardstick:
-        # A part in which the arithmetic itself is lost, as where large terms cancel, has no scale of its own.
-        for name, honest in (pair for pair in _errors(trial, trial.yardstick).items() if pair[0] in errors):
-            measurable = limits.MARGIN * honest <= ceiling
-            errors[name] = errors[name].where(measurable, 0)
-            limit = max(limit, limits.MARGIN * float(honest.where(measurable, 0).max()))
-    worst = {f"{name}, index {int(part.argmax())}": float(part.max()) for name, part in errors.items()}
-    if limit < max(worst.values()) <= ceiling and not trial.is_coarse:
-        limit = max(limit, min(limits.MARGIN * trial.lost_in_long_sums.get("outputs", 0.0), ceiling))
-    yield Finding.measured(trial.stage, "outputs by part", worst, limit, source="derived")
+    if not (errors := _errors(trial, trial.run, trial.reference)):
+        return
+    least, most = trial.bounds(_NAME)
+    lost: Tensors = {}  # Where large terms cancel, the arithmetic itself leaves a part no scale of its own.
+    if max(float(part.max()) for part in errors.values()) > least and trial.baseline:
+        lost = {name: honest > most / 10 for name, honest in _errors(trial, trial.baseline, trial.reference).items()}
+
+    def measurable(found: Tensors) -> Tensors:
+        return {name: part.masked_fill(lost[name], 0) if name in lost else part for name, part in found.items()}
+
+    def distance(run: Observation, reference: Observation) -> dict[str, float]:
+        sizes: dict[str, float] = defaultdict(float)  # by output
+        for name, part in measurable(_errors(trial, run, reference)).items():
+            sizes[name.rpartition(", ")[0]] = max(float(part.max()), sizes[name.rpartition(", ")[0]])
+        return {label: sizes[name.rpartition(", ")[0]] for name, label in labels.items()}
+
+    errors = measurable(errors)
+    labels = {name: f"{name}, index {int(part.argmax())}" for name, part in errors.items()}
+    worst = {labels[name]: float(part.max()) for name, part in errors.items()}
+    yield trial.measured(_NAME, worst, evidence=trial.evidence_by(distance))
 
 
-def _errors(trial: Trial, run: Observation) -> Tensors:
-    found, exact = deviations.outputs_that_count(run, trial.reference, trial.paired(run, trial.reference), trial.kept)
-    errors: dict[str, torch.Tensor] = {}
+def _errors(trial: Trial, run: Observation, reference: Observation) -> Tensors:
+    found, exact = deviations.outputs_that_count(run, reference, trial.paired(run, reference), trial.kept)
+    errors: Tensors = {}
     for name, held in exact.items():
         if held.is_floating_point() and held.ndim > 1 and name in found and found[name].shape == held.shape:
             errors |= {f"{name}, axis {axis}": part for axis, part in metrics.part_errors(found[name], held).items()}

@@ -2,40 +2,24 @@
 
 from collections.abc import Callable, Iterable
 
-from zoo.validate.case import Case
 from zoo.validate.checks import (
     end_to_end,
     exact,
     expected,
     extra_state,
     flips,
-    floors,
-    generation,
-    gguf_settings,
-    gguf_tokenizer,
     layers,
+    lost_quality,
     parts,
     replicas,
-    settings,
-    tensors,
-    tokenizer,
-    unused,
     update,
     watching,
 )
-from zoo.validate.ledger import Finding
-from zoo.validate.trial import Trial
+from zoo.validate.core.findings import Finding
+from zoo.validate.measure.case import Case
+from zoo.validate.measure.trial import Trial
 
-OF_A_CASE: list[Callable[[Case], Iterable[Finding]]] = [
-    settings.check,
-    gguf_settings.check,
-    tokenizer.check,
-    gguf_tokenizer.check,
-    tensors.check,
-    extra_state.check,
-    floors.check,
-    unused.check,
-]
+OF_A_CASE: list[Callable[[Case], Iterable[Finding]]] = [extra_state.check, lost_quality.check]
 OF_A_TRIAL: list[Callable[[Trial], Iterable[Finding]]] = [
     end_to_end.check,
     expected.check,
@@ -46,5 +30,4 @@ OF_A_TRIAL: list[Callable[[Trial], Iterable[Finding]]] = [
     replicas.check,
     layers.check,
     exact.check,
-    generation.check,
 ]

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from zoo.validate.ledger import Finding
-from zoo.validate.policy import limits
-from zoo.validate.trial import Trial
+from zoo.validate.core.findings import Finding, Gap
+from zoo.validate.measure.trial import Trial
 
 
 def check(trial: Trial) -> Iterator[Finding]:
-    if trial.stage == "training" and trial.runtime.why_no_update:
-        yield Finding.not_run("training", "update", trial.runtime.why_no_update)
+    if trial.stage == "training" and trial.runtime.is_as_stored:
+        why = f"a step of {trial.runtime.arithmetic} weights is mostly rounding"
+        yield Gap.of_check("training", "update", why, applies=False)
     for name, errors in zip(("update", "optimizer state"), trial.update_errors, strict=True):
         if errors:
-            yield Finding.measured(trial.stage, name, errors, limits.UPDATE)
+            yield trial.measured(name, errors)

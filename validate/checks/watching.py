@@ -1,25 +1,23 @@
 """The layers are those of the watched run. They vouch for the plain one only where the two agree."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
-from zoo.validate.checks.end_to_end import limit_of, why_undecidable
-from zoo.validate.ledger import Finding
-from zoo.validate.metrics import worst
-from zoo.validate.trial import Trial
+from zoo.validate.core.findings import Evidence, Finding
+from zoo.validate.measure.trial import Trial
+
+_HINT = "with hooks on its layers, the model computes something else than without"
 
 
 def check(trial: Trial) -> Iterator[Finding]:
-    error = worst(trial.errors["outputs"])
-    if not (trial.watch and trial.watching_changes_it) or why_undecidable(trial, "outputs", error):
+    if not (trial.watch and trial.watching_changes_it):
         return
-    watched = trial.watch.observation
-    as_the_reference = replace(watched, outputs=trial.paired(watched, trial.reference).found)
-    if not as_the_reference.outputs.keys() >= set(trial.case.options.output):
+    watched = trial.as_a_reference(trial.watch.observation)
+    if not watched.outputs.keys() >= set(trial.case.plan.outputs):
         return  # The row of the outputs says what is missing.
-    errors = trial.errors_of(trial.run, as_the_reference)["outputs"]
-    limit, source = limit_of(trial, "outputs", worst(errors))
-    finding = Finding.measured(trial.stage, "watched run", errors, 2 * limit, source=source)
-    if finding.row and finding.row.failures and not finding.row.reason:
-        finding.row.reason = "with hooks on its layers, the model computes something else than without"
-    yield finding
+
+    def of_both_runs() -> dict[str, float]:
+        return {name: 2 * error for name, error in trial.baseline_errors.get("outputs", {}).items()}
+
+    if errors := trial.errors_of(trial.run, watched)["outputs"]:
+        evidence = trial.evidence("outputs") | {Evidence.BASELINE: of_both_runs}
+        yield trial.measured("watched run", errors, evidence=evidence, hint=_HINT)

@@ -6,16 +6,15 @@ import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from zoo.checkpoints import atomic
 from zoo.checkpoints.checkpoint import listing
 from zoo.errors import BadInput, brief, warn
 from zoo.options import STAGES
+from zoo.validate.core.report import WHOLE_MODEL
 from zoo.validate.policy import limits
-
-if TYPE_CHECKING:
-    from zoo.validate.metrics import Explained
+from zoo.validate.policy.allowances import DERIVED, LIBRARY
 
 VERSION = 2  # A record without accepted algorithms is written as version 1, which earlier releases read.
 SHIPPED = Path(__file__).parents[1] / "tolerances"
@@ -42,6 +41,16 @@ class Place(NamedTuple):
     layer: str  # empty for a check of the whole run
 
 
+class Lost(NamedTuple):
+    error: float
+    cause: str
+
+
+def place_of(stage: str, check: str, tensor: str) -> Place:
+    layers = {"layers": tensor.partition(": ")[0], "layer gradients": tensor.rpartition(".")[0] or WHOLE_MODEL}
+    return Place(f"{stage}.{check}", layers.get(check, ""))
+
+
 @dataclass(frozen=True)
 class Record:
     limits: Mapping[str, float] = field(default_factory=dict)  # by the keys of checks
@@ -49,6 +58,7 @@ class Record:
     detail: str = ""  # in words: where they are from, or why there are none
     note: str | None = None
     is_for_other_weights: bool = False  # Then its limits hold only where the derived ones are not tighter.
+    arithmetic: str = "fp32"  # of the runs that its limits are for
 
 
 _ACCEPTED = {"check": str, "layer": str, "worst": float, "limit": float, "cause": str}
@@ -93,7 +103,8 @@ def find(models: list[str], conditions: Conditions, folder: str | None) -> Recor
         detail = f"from {_shown(path)} ({made}, torch {noted.get('torch', 'unknown')})"
         note = f"{_shown(path)} is for other weights, so the tighter of its limit and the derived one holds. "
         note += "--record adds an entry for these"
-        return Record(_limits_of(entry), accepted, detail, note if differing else None, bool(differing))
+        arithmetic = conditions.precision.removeprefix("stored-")
+        return Record(_limits_of(entry), accepted, detail, note if differing else None, bool(differing), arithmetic)
     reasons = []
     for path in dict.fromkeys(path for path, *_ in found):
         _, entry, differing = min((one for one in found if one[0] == path), key=lambda one: len(one[2]))
@@ -113,30 +124,29 @@ def recorded_devices(model: str, folder: str | None = None) -> list[str]:
 
 
 def new_entry(conditions: Conditions, worst: dict[str, float], measured: dict[str, Any]) -> Entry:
-    bounds = limits.BY_PRECISION[conditions.precision]
     entry: Entry = asdict(conditions) | {"measured": measured}
     for key, error in worst.items():
         stage, kind = key.split(".")
-        limit = bounds.bounded(kind, limits.MARGIN * error)
+        limit = limits.of(kind, conditions.precision).clamped(DERIVED.times * error)
         entry.setdefault(stage, {})[kind] = {"worst": float(f"{error:.1e}"), "limit": float(f"{limit:.1e}")}
     return entry
 
 
-def accepted_limits(losses: Mapping[Place, float]) -> dict[Place, float]:
-    return {place: float(f"{min(limits.LIBRARY[0] * error, _ceiling(place)):.1e}") for place, error in losses.items()}
+def accepted_limits(losses: Mapping[Place, Lost]) -> dict[Place, float]:
+    return {place: float(f"{min(LIBRARY.times * lost.error, _ceiling(place)):.1e}") for place, lost in losses.items()}
 
 
-def accepting(entry: Entry, losses: Mapping[Place, "Explained"]) -> Entry:
+def accepting(entry: Entry, losses: Mapping[Place, Lost]) -> Entry:
     allowed = accepted_limits(losses)
     rows = [
-        place._asdict() | {"worst": float(f"{error:.1e}"), "limit": allowed[place], "cause": error.reason}
-        for place, error in losses.items()
+        place._asdict() | {"worst": float(f"{error:.1e}"), "limit": allowed[place], "cause": cause}
+        for place, (error, cause) in losses.items()
     ]
     return entry | {"accepted": rows} if rows else entry
 
 
 def _ceiling(place: Place) -> float:
-    return limits.LIBRARY[1] * (1 if place.layer else limits.MARGIN)
+    return (LIBRARY.most or 0.0) * (1 if place.layer else 10)
 
 
 def add(model: str, entry: Entry, folder: str | None) -> Path:

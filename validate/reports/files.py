@@ -10,9 +10,10 @@ from typing import Any
 from zoo.checkpoints import atomic
 from zoo.errors import BadInput, ZooError
 from zoo.plain import to_json
+from zoo.validate.core.report import NOT_OBSERVED, with_todays_status
 from zoo.validate.reports import junit, page
 
-VERSION = 1
+VERSION = 2
 RESULTS = "results.json"
 Result = dict[str, Any]
 # How every release has begun each of the other two.
@@ -87,7 +88,16 @@ def read_results(place: Path) -> list[Result]:
             raise BadInput(f"{path} is in version {summary['version']} of zoo's format: upgrade zoo to read it")
         is_summary = summary_of([]).keys() <= summary.keys()
         if is_summary and all({"model", "passed", "checks", "job"} <= result.keys() for result in summary["results"]):
-            return list(summary["results"])
+            return list(map(migrated, summary["results"]))
     except (ValueError, KeyError, TypeError, AttributeError):
         pass
     raise BadInput(f"{path} does not hold zoo's results. Name a folder that --out wrote, or a new one for --out.")
+
+
+def migrated(result: Result) -> Result:
+    """Version 1 has three statuses, and no allowances."""
+    checks = [with_todays_status({"allowances": [], "allowed": False} | row) for row in result["checks"]]
+    return result | {
+        "checks": checks,
+        "unchecked": [{"kind": NOT_OBSERVED} | gap for gap in result.get("unchecked", ())],
+    }

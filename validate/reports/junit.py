@@ -4,7 +4,7 @@ from typing import Any
 from xml.etree import ElementTree as xml
 
 from zoo.escaping import printable
-from zoo.validate.reports.report import FAILED, NOT_RUN, show
+from zoo.validate.core.report import GAPS, PASSED, show
 
 
 def render(summary: dict[str, Any]) -> str:
@@ -14,15 +14,15 @@ def render(summary: dict[str, Any]) -> str:
         suite = xml.SubElement(root, "testsuite", name=name, time=str(result["seconds"]))
         for check in result["checks"]:
             case = xml.SubElement(suite, "testcase", classname=name, name=f"{check['stage']} {check['name']}")
-            if check["status"] == NOT_RUN:
+            if check["status"] in GAPS:
                 xml.SubElement(case, "skipped", message=check["reason"])
-            elif check["status"] == FAILED:
+            elif check["status"] != PASSED:
                 xml.SubElement(
                     case, "failure", message=describe(check)
                 ).text = f"{result['summary']}\n{result['command']}"
-        not_run = {check["reason"] for check in result["checks"] if check["status"] == NOT_RUN}
-        for entry in (entry for entry in result.get("unchecked", ()) if entry["why"] not in not_run):
-            case = xml.SubElement(suite, "testcase", classname=name, name=f"unchecked: {entry['what']}")
+        shown = {check["reason"] for check in result["checks"] if check["status"] in GAPS}
+        for entry in (entry for entry in result.get("unchecked", ()) if entry["why"] not in shown):
+            case = xml.SubElement(suite, "testcase", classname=name, name=f"{entry['kind']}: {entry['what']}")
             xml.SubElement(case, "skipped", message=entry["why"])
         if not result["passed"] and suite.find("testcase/failure") is None:
             case = xml.SubElement(suite, "testcase", classname=name, name="run")
@@ -44,4 +44,4 @@ def render(summary: dict[str, Any]) -> str:
 def describe(check: dict[str, Any]) -> str:
     unit = check["unit"]
     figures = "" if check["error"] is None else f"{show(check['error'], unit)}, limit {show(check['limit'], unit)}"
-    return ": ".join(filter(None, (check["tensor"], figures, check["reason"])))
+    return ": ".join(filter(None, ("allowed" * check["allowed"], check["tensor"], figures, check["reason"])))

@@ -6,9 +6,9 @@ from typing import Any
 from jinja2 import Environment, StrictUndefined
 
 from zoo.escaping import printable
+from zoo.validate.core.report import show
 from zoo.validate.reports import plot
 from zoo.validate.reports.junit import describe
-from zoo.validate.reports.report import show
 
 
 def render(summary: dict[str, Any]) -> str:

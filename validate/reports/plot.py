@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from zoo.validate.core.report import show
 from zoo.validate.policy import limits
-from zoo.validate.reports.report import show
 
 WIDTH, HEIGHT = 900, 230
 LEFT, RIGHT, TOP, BOTTOM = 52, 790, 24, 200
@@ -36,34 +36,37 @@ def plot_of(result: dict[str, Any]) -> Plot | None:
     """None where no layers were seen: then there is no depth."""
     if not result["layers"]:
         return None
-    own = result["layers"][0].get("limit")  # A float copy's layers follow those in the candidate's own types.
-    allowed = next((found for found in limits.BY_PRECISION.values() if found.layer == own), None)
-    allowed = allowed or limits.BY_PRECISION[result["precision"]]
-    bounds = {"inference": allowed.layer, "training": allowed.layer, "gradient": allowed.layer_gradient}
+    own = result["layers"][0].get("parameter_limit")  # A float copy's layers follow those in the candidate's own types.
+    of_gradients = own or limits.of("layer gradients", result["precision"]).least
+    alike = [layer for layer in result["layers"] if layer.get("parameter_limit") == own]
+    of_values = min(layer.get("limit") or limits.of("layers", result["precision"]).least for layer in alike)
     values, culprit = [], None
     for stage in ("inference", "training"):
-        layers = [layer for layer in result["layers"] if layer["stage"] == stage and layer.get("limit") == own]
+        layers = [layer for layer in alike if layer["stage"] == stage]
         for depth, layer in enumerate(layers):
             x = round(LEFT + (RIGHT - LEFT) * (depth + 0.5) / len(layers), 1)
-            values.append((x, layer["error"], stage, f"{layer['name']}: {stage} {layer['tensor']}"))
+            what = f"{layer['name']}: {stage} {layer['tensor']}"
+            values.append((x, layer["error"], stage, what, layer.get("limit") or of_values))
             if layer["parameter"]:
-                values.append((x, layer["parameter_error"], "gradient", f"gradient of {layer['parameter']}"))
+                values.append(
+                    (x, layer["parameter_error"], "gradient", f"gradient of {layer['parameter']}", of_gradients)
+                )
             if result["culprit"] and f"{layer['name']}.".startswith(f"{result['culprit']}."):
                 culprit = culprit or x
-    height, decades = _scale([error for _, error, _, _ in values], max(bounds.values()))
+    height, decades = _scale([error for _, error, *_ in values], of_gradients)
     points = [
         Point(
             x,
             height(error),
             series,
             f"{what}: {show(error) or 'NaN or missing'}",
-            error is None or error > bounds[series],
+            error is None or error > limit,
         )
-        for x, error, series, what in values
+        for x, error, series, what, limit in values
     ]
-    lines = [(height(allowed.layer), "training", f"limit {show(allowed.layer)}")]
+    lines = [(height(of_values), "training", f"limit {show(of_values)}")]
     if any(point.series == "gradient" for point in points):
-        lines.append((height(allowed.layer_gradient), "gradient", f"limit {show(allowed.layer_gradient)}"))
+        lines.append((height(of_gradients), "gradient", f"limit {show(of_gradients)}"))
     return Plot(points, decades, lines, culprit)
 
 

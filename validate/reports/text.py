@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from zoo.escaping import one_line
-from zoo.validate.reports.report import FAILED, Report, show
+from zoo.validate.core.report import FLOAT_COPY, Report, show
 
 
 def table_of(report: Report) -> tuple[list[str], list[list[str]]]:
@@ -16,7 +16,7 @@ def table_of(report: Report) -> tuple[list[str], list[list[str]]]:
         rows.append(
             [
                 f"{check.stage} {check.name}",
-                check.status.upper() if check.status == FAILED else check.status,
+                check.status.upper() if check.fails else "allowed" if check.allowed else check.status,
                 show(check.error, check.unit),
                 *([show(check.cpu_error), show(check.direct_difference)] * on_gpu),
                 limit or "",
@@ -27,8 +27,14 @@ def table_of(report: Report) -> tuple[list[str], list[list[str]]]:
 
 
 def remarks_of(report: Report) -> list[str]:
-    unchecked = [f"unchecked: {entry.what} ({entry.why})" for entry in report.unchecked]
-    return [f"quality: {figure}" for figure in report.quality] + unchecked + [f"note: {note}" for note in report.notes]
+    shown = {f"{check.stage} {check.name.removeprefix(FLOAT_COPY)}" for check in report.checks}
+    needed = ((check, [name for name in check.allowances if name != check.limit_source]) for check in report.checks)
+    return [
+        *(f"quality: {figure}" for figure in report.quality),
+        *(f"allowance in {check.stage} {check.name}: {', '.join(names)}" for check, names in needed if names),
+        *(f"{entry.kind}: {entry.what} ({entry.why})" for entry in report.unchecked if entry.what not in shown),
+        *(f"note: {note}" for note in report.notes),
+    ]
 
 
 def verdict_of(report: Report) -> tuple[str, list[str]]:

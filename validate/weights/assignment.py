@@ -5,15 +5,17 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from zoo.validate.core import metrics
+from zoo.validate.core.findings import Evidence
+from zoo.validate.core.origins import Origin, Survey
+from zoo.validate.core.stored import Weight
 from zoo.validate.policy import limits
+from zoo.validate.policy.allowances import BIAS_STEPS, COMPUTED, COMPUTED_STEPS
 from zoo.validate.weights import rounding
 from zoo.validate.weights.counterparts import Counterparts, with_rows_of
 from zoo.validate.weights.forms import Form
-from zoo.validate.weights.held import Weight
-from zoo.validate.weights.origins import Origin, Survey
 
 FEWEST_VALUES = 8  # A graph's smaller tensors are taken for numbers in its code, unless they are a weight.
-_CORRECTION_STEPS = 1.75  # so that a bias may be off by 1.5 times, and at worst 7 times, its matrix's own rounding
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,11 +23,13 @@ class Match:
     weight: Weight
     form: Form
     error: float  # beyond what its encoding explains
-    limit: float
+    is_computed: bool = False
+    evidence: Evidence | None = None  # that explains the rest
 
     @property
     def fair(self) -> bool:
-        return self.error <= self.limit
+        limit = COMPUTED.most if self.is_computed and COMPUTED.most else limits.of("tensors").least
+        return self.error <= limit or self.evidence is not None
 
     @property
     def name(self) -> str:
@@ -34,27 +38,27 @@ class Match:
 
 def measure(weight: Weight, form: Form, exact: torch.Tensor, fitted: bool = False) -> Match:
     values, computed = weight.values, fitted or any(part.origin.is_computed for part in form.parts)
-    limit = limits.COMPUTED_WEIGHTS if computed else limits.WEIGHTS
     if not values.numel() or (values.dtype == exact.dtype and torch.equal(values, exact)):
-        return Match(weight, form, 0.0, limit)
-    if not exact.is_floating_point():
-        return Match(weight, form, rounding.excess(values, exact, torch.zeros(())), limit)
+        return Match(weight, form, 0.0)
+    if values.shape != exact.shape or not exact.is_floating_point():
+        return Match(weight, form, metrics.error(values, exact), computed)
     steps = rounding.steps_of(weight.encoding, exact)
     if computed and weight.is_lossy and not weight.encoding.quantized:
-        steps = 4 * steps.clamp(min=float(steps.mean()))  # It may have been computed in its own narrow type.
-    error = rounding.excess(values, exact, steps)
-    if error > limit and weight.encoding.quantized:
-        is_fair = rounding.is_compensated(values, exact, steps) or rounding.is_fitted(
-            values, exact, steps, weight.encoding
-        )
-        error = 0.0 if is_fair else error
-    return Match(weight, form, error, limit)
+        steps = COMPUTED_STEPS * steps.clamp(min=float(steps.mean()))  # It may have been computed in its narrow type.
+    match = Match(weight, form, rounding.excess(values, exact, steps), computed)
+    if match.fair or not weight.encoding.quantized:
+        return match
+    if rounding.is_compensated(values, exact, steps):
+        return replace(match, evidence=Evidence.COMPENSATED)
+    return (
+        replace(match, evidence=Evidence.FITTED) if rounding.is_fitted(values, exact, steps, weight.encoding) else match
+    )
 
 
 class Matcher:
-    def __init__(self, held: Sequence[Weight], stored: dict[str, Origin], survey: Callable[[], Survey]) -> None:
-        self.held, self.stored, self.survey = held, stored, survey
-        named = {weight.counterpart for weight in held} - {None}  # A norm that is still there is not folded in.
+    def __init__(self, theirs: Sequence[Weight], stored: dict[str, Origin], survey: Callable[[], Survey]) -> None:
+        self.theirs, self.stored, self.survey = theirs, stored, survey
+        named = {weight.counterpart for weight in theirs} - {None}  # A norm that is still there is not folded in.
         self.counterparts = Counterparts(
             stored, lambda: [found for found in survey().computed if found.norm not in named]
         )
@@ -63,11 +67,11 @@ class Matcher:
 
     def match_all(self) -> tuple[list[Match], list[Weight]]:
         """The matches, and the tensors that have none. Matrices come first, as they show whose a bias is."""
-        matrices = [weight for weight in self.held if weight.is_matrix and not weight.bias_of]
-        vectors = [weight for weight in self.held if not (weight.is_matrix or weight.bias_of)]
-        vectors += [weight for weight in self.held if weight.bias_of]
+        matrices = [weight for weight in self.theirs if weight.is_matrix and not weight.bias_of]
+        vectors = [weight for weight in self.theirs if not (weight.is_matrix or weight.bias_of)]
+        vectors += [weight for weight in self.theirs if weight.bias_of]
         for weights, find in (
-            (self.held, self._by_name),
+            (self.theirs, self._by_name),
             (matrices, self._by_value),
             (matrices, self._by_shape),
             (vectors, self._by_value),
@@ -76,7 +80,7 @@ class Matcher:
                 if match := find(weight):
                     self.matches[weight.name] = match
                     self.covered.update(name for part in match.form.parts for name in part.origin.covers)
-        return list(self.matches.values()), [weight for weight in self.held if weight.name not in self.matches]
+        return list(self.matches.values()), [weight for weight in self.theirs if weight.name not in self.matches]
 
     def _by_name(self, weight: Weight) -> Match | None:
         if (origin := self.stored.get(weight.counterpart or "")) is None:
@@ -124,12 +128,13 @@ class Matcher:
         return min((measure(weight, form, form.exact) for form in forms), key=rank, default=None)
 
     def _is_only_bias(self, weight: Weight) -> bool:
-        return sum(other.bias_of == weight.bias_of for other in self.held) == 1
+        return sum(other.bias_of == weight.bias_of for other in self.theirs) == 1
 
     def _corrected(self, bias: Match, matrix: Match) -> Match:
         """A quantizer moves a bias to make up for the mean of its matrix's rounding."""
         exact, values = matrix.form.exact, bias.weight.values
         step = float(rounding.steps_of(matrix.weight.encoding, exact).mean())
         size = self.survey().input_sizes.get(matrix.name, 1.0) * (exact.numel() / values.numel()) ** 0.5
-        steps = torch.tensor(_CORRECTION_STEPS * step * size)
-        return replace(bias, error=0.0) if rounding.is_within_steps(values, bias.form.exact, steps) else bias
+        steps = torch.tensor(BIAS_STEPS * step * size)
+        is_within = rounding.is_within_steps(values, bias.form.exact, steps)
+        return replace(bias, evidence=Evidence.CORRECTED) if is_within else bias

@@ -1,143 +1,149 @@
-"""The outcome for all weights: which are a fair rounding, which stay unchecked, and what the candidate's mean."""
+"""Is each of the candidate's tensors the model's, or a fair rounding of it? And what do they mean, taken together?"""
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import cache
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import torch
-from torch import nn
 
 from zoo.progress import progress
-from zoo.validate.runtimes.base import Setup, Tensors
-from zoo.validate.weights.assignment import FEWEST_VALUES, Match, Matcher
-from zoo.validate.weights.excuses import Excuse, excuses, restored
-from zoo.validate.weights.held import Weight, is_weight
-from zoo.validate.weights.origins import Origin, stored_origins, survey
+from zoo.validate.core.findings import Evidence, Finding, Gap, Measurement, items
+from zoo.validate.core.metrics import Explained
+from zoo.validate.core.origins import Origin, stored_origins
+from zoo.validate.core.runtime import Tensors
+from zoo.validate.core.stored import Weight, is_weight
+from zoo.validate.core.subject import Meaning
+from zoo.validate.measure.case import Case
+from zoo.validate.policy.allowances import NEAREST_TIMES
+from zoo.validate.weights import rounding
+from zoo.validate.weights.absent import account_for
+from zoo.validate.weights.assignment import FEWEST_VALUES, Match, Matcher, measure
+from zoo.validate.weights.effects import Effects
+from zoo.validate.weights.forms import Form, Part
+from zoo.validate.weights.moved import Moved, explain, restored
 
-ABSENT = "the candidate holds nothing that stands for them"
-EXTRA = "the model holds nothing that they stand for"
-
-
-@dataclass
-class Comparison:
-    errors: dict[str, float] = field(default_factory=dict)  # by the reference's names, in its order
-    limits: dict[str, float] = field(default_factory=dict)
-    compared: set[str] = field(default_factory=set)
-    unchecked: dict[str, str] = field(default_factory=dict)  # the reason, by tensor
-    decoded: Tensors = field(default_factory=dict)  # the reference's tensors as the candidate rounds them
-    rearranged: bool = False  # Single layers no longer compute what the reference's do.
-    approximate: bool = False  # `decoded` is only near to what the candidate's weights mean.
-    unknown: list[str] = field(default_factory=list)  # quantized tensors whose meaning could not be told at all
-
-
-def weights_of(module: nn.Module, tensors: Tensors) -> list[str]:
-    """The tensors that a file would hold. The others are made by the model's code."""
-    made = {f"{name}.{key}".lstrip(".") for name, part in module.named_modules() for key in _unsaved(part)}
-    return [name for name, held in tensors.items() if is_weight(name) and name not in made and held.numel()]
+_NOT_NEAREST = "it is not rounded to the nearest, its file declares no compensation, and the outputs gain nothing by it"
 
 
 @progress("comparing the weights")
-def compare(held: Sequence[Weight], module: nn.Module, setup: Setup, matters: Callable[[Tensors], bool]) -> Comparison:
-    """`setup` has the reference's weights, and a few samples."""
-    surveyed, listed = cache(lambda: survey(module, setup)), weights_of(module, setup.weights)
-    stored = stored_origins({name: values for name, values in setup.weights.items() if is_weight(name)}, listed)
-    matches, unpaired = Matcher(held, stored, surveyed).match_all()
-    order = {name: at for at, name in enumerate(setup.weights)}
+def compare(case: Case) -> tuple[Meaning, list[Finding]]:
+    if (stored := case.candidate.stored) is None:
+        return case.candidate.meaning or Meaning(), []
+    effects, saved = Effects(case), case.reference.saved
+    weights = effects.setup.weights
+    origins = stored_origins({name: values for name, values in weights.items() if is_weight(name)}, saved)
+    matches, unpaired = Matcher(stored, origins, effects.survey).match_all()
+    order = {name: at for at, name in enumerate(weights)}
     matches.sort(key=lambda match: order[match.name])
-    excused = excuses(matches, unpaired, surveyed, matters)
-    result = Comparison(rearranged=bool(excused) or any(match.form.origin.norm for match in matches))
-    _account(result, matches, excused)
-    _decode(result, matches, excused)
-    _doubt_twins(result, matches, setup.weights)
-    for name in (name for name in listed if name not in result.compared and name not in result.unchecked):
-        _account_absent(result, name, setup.weights)
-    for weight in unpaired:
-        _account_extra(result, weight, any(other.is_lossy for other in held))
-    return result
+    moved = explain(matches, unpaired, effects)
+    judged = [moved[match].match if match in moved else match for match in matches]
+    if not case.candidate.declares_compensation:
+        judged = _held_to_the_nearest(judged, [match for match in matches if match not in moved], effects)
+
+    errors, evidence = _worst_of_each(judged)
+    decoded, near, undecodable = _decoded(matches, moved, weights)
+    compared = _covered(judged)
+    absent = account_for([name for name in saved if name not in compared], compared, matches, decoded, effects)
+    errors, evidence[Evidence.FOLDED] = errors | absent.errors, absent.folded
+
+    extra = [weight for weight in unpaired if not _is_in_the_code(weight)]
+    near |= any(weight.bias_of for weight in extra) and any(weight.is_lossy for weight in stored)  # a correction
+    meaning = _meaning(decoded, near, [*undecodable, *filter(_may_be_rounded, unpaired)], effects)
+    if moved or near or any(match.form.origin.norm for match in matches) or not case.candidate.same_layers:
+        meaning = replace(meaning, why_no_layers="the candidate's weights are not in the same layers as the model's")
+    meaning = case.candidate.meaning or meaning
+    covers = items("weights", compared | absent.covered)
+    names = (f"{weight.name} (candidate's)" for weight in extra)
+    findings: list[Finding] = [Measurement("weights", "tensors", errors, covers, {**evidence})] * bool(errors)
+    return meaning, [*findings, *absent.gaps, Gap.of("weights", names, "the model has no tensor that they stand for")]
 
 
-def _account(result: Comparison, matches: list[Match], excused: dict[Match, Excuse]) -> None:
+def tied_copies(copies: Sequence[Weight], weights: Tensors) -> Iterator[Finding]:
+    """Of tensors that the model ties, and a file stores again, rounded on their own."""
+    errors = {}
+    for copy in copies:
+        exact = weights[name := str(copy.counterpart)].float()
+        match = measure(copy, Form((Part(Origin(name, exact, ())),), exact.shape), exact)
+        errors[copy.name] = 0.0 if match.fair else Explained(match.error, f"the model ties it to {name}")
+    yield from [Measurement("weights", "tied copies", errors)] * bool(errors)
+
+
+def _worst_of_each(matches: list[Match]) -> tuple[dict[str, float], dict[Evidence, Mapping[str, float]]]:
+    """By the reference's names. Several of the candidate's tensors may be parts of one."""
+    worst = {match.name: match for match in matches}
+    worst |= {match.name: match for match in sorted(matches, key=lambda match: (not match.fair, match.error))}
+    evidence: dict[Evidence, dict[str, float]] = defaultdict(dict)
+    for name, match in worst.items():
+        for kind in filter(None, (match.evidence, Evidence.COMPUTED if match.is_computed else None)):
+            evidence[kind][name] = 1.0
+    return {name: match.error for name, match in worst.items()}, dict(evidence)
+
+
+def _covered(matches: list[Match]) -> set[str]:
     shares: dict[Origin, float] = defaultdict(float)
-    for match in matches:
-        excuse = excused.get(match, Excuse(match, None, None))
-        if excuse.why_unchecked:
-            names = (name for part in match.form.parts for name in part.origin.covers)
-            result.unchecked |= dict.fromkeys(names, excuse.why_unchecked)
-            continue
-        error, limit = excuse.match.error, excuse.match.limit
-        if not error / limit <= result.errors.get(match.name, -1) / result.limits.get(match.name, 1):
-            result.errors[match.name], result.limits[match.name] = error, limit
-        for part in match.form.parts:
-            shares[part.origin] += part.share
-    result.compared = {name for origin, share in shares.items() if share > 0.999 for name in origin.covers}
+    for part in (part for match in matches for part in match.form.parts):
+        shares[part.origin] += part.share
+    return {name for origin, share in shares.items() if share > 0.999 for name in origin.covers}
 
 
-def _decode(result: Comparison, matches: list[Match], excused: dict[Match, Excuse]) -> None:
-    pairs = []
+def _held_to_the_nearest(judged: list[Match], unmoved: list[Match], effects: Effects) -> list[Match]:
+    """Noise of about a step looks like compensation, and makes the outputs worse where that makes them better."""
+    kinds = (Evidence.COMPENSATED, Evidence.FITTED)
+    doubted = [match for match in unmoved if match.evidence in kinds and match.weight.is_matrix]
+    if not doubted:
+        return judged
+    as_stored = effects.of(restored([(match, match.weight.values) for match in doubted]))
+    nearest = effects.of(restored([(one, rounding.to_nearest(one.weight.encoding, one.form.exact)) for one in doubted]))
+    if as_stored >= nearest - 20 * math.log10(NEAREST_TIMES):
+        return judged
+    return [
+        replace(match, error=Explained(match.error, _NOT_NEAREST), evidence=None) if match in doubted else match
+        for match in judged
+    ]
+
+
+def _decoded(
+    matches: list[Match], moved: Mapping[Match, Moved], weights: Tensors
+) -> tuple[Tensors, bool, list[Weight]]:
+    """The reference's tensors as the candidate rounds them, whether that is only near, and what can't be decoded."""
+    pairs, near, undecodable = [], False, []
     shares: dict[str, float] = defaultdict(float)
-    for match in matches:
-        for part in match.form.parts:
-            shares[part.origin.name] += part.share
+    for part in (part for match in matches for part in match.form.parts):
+        shares[part.origin.name] += part.share
     for match in (match for match in matches if match.weight.is_lossy):
-        values = excused[match].unscaled if match in excused else match.weight.values
+        values = moved[match].unscaled if match in moved else match.weight.values
         if match.fair and torch.equal(match.weight.values, match.form.exact):
             continue
         if values is None or not all(part.origin.solve for part in match.form.parts):
-            _give_up_on(result, match.weight)
+            undecodable.append(match.weight)
             continue
-        result.approximate |= match in excused or any(shares[part.origin.name] > 1.001 for part in match.form.parts)
+        near |= match in moved or any(shares[part.origin.name] > 1.001 for part in match.form.parts)
         pairs.append((match, values))
-    result.decoded = restored(pairs)
-
-
-def _doubt_twins(result: Comparison, matches: list[Match], weights: Tensors) -> None:
-    """Where the model has equal tensors and the candidate rounds them differently, values can't say which is which."""
-    meant = weights | result.decoded
-    for match in (match for match in matches if match.name in result.decoded and not match.weight.counterpart):
+    decoded = restored(pairs)
+    # Where the model has equal tensors and the candidate rounds them differently, values can't say which is which.
+    for match in (match for match in matches if match.name in decoded and not match.weight.counterpart):
         twins = (other.name for other in matches if torch.equal(weights[other.name], weights[match.name]))
-        if any(not torch.equal(meant[twin], meant[match.name]) for twin in twins):
-            _give_up_on(result, match.weight)
+        if any(not torch.equal(decoded.get(twin, weights[twin]), decoded[match.name]) for twin in twins):
+            near = True
+    return decoded, near, undecodable
 
 
-def _give_up_on(result: Comparison, weight: Weight) -> None:
-    result.approximate = True
-    result.unknown += [weight.name] * (weight.encoding.quantized and weight.is_matrix)
+def _meaning(decoded: Tensors, near: bool, undecodable: list[Weight], effects: Effects) -> Meaning:
+    """A graph's codes can't be moved by half a step, so their own rounding stands for its effect."""
+    codes = [weight for weight in undecodable if weight.encoding.quantized]
+    floats = [weight for weight in undecodable if not weight.encoding.quantized]
+    error = max([effects.of_rounding(decoded), *map(rounding.relative_loss, codes)]) if near or codes else 0.0
+    nudges = ({weight.name: rounding.nudged(weight, way) for weight in floats} for way in (False, True))
+    return Meaning(decoded, error, tuple(nudges) if floats else ())
 
 
-def _account_extra(result: Comparison, weight: Weight, among_lossy: bool) -> None:
+def _is_in_the_code(weight: Weight) -> bool:
     values = weight.values
-    is_in_the_code = weight.may_be_constant and (values.numel() < FEWEST_VALUES or not values.is_floating_point())
-    if weight.is_lossy and _may_be_rounded(values):
-        _give_up_on(result, weight)
-    if not (is_in_the_code or _is_neutral(values)):
-        result.unchecked[f"{weight.name} (candidate's)"] = EXTRA
-        result.approximate |= among_lossy and weight.bias_of is not None  # a quantizer's correction
+    is_a_number = weight.may_be_constant and (values.numel() < FEWEST_VALUES or not values.is_floating_point())
+    return is_a_number or rounding.is_neutral(values)
 
 
-def _may_be_rounded(values: torch.Tensor) -> bool:
-    """A number with few bits was written so. By chance 1e-5 and 64 ** -0.25 round to few, so its decimals count too."""
-    numbers = values.flatten().tolist() if values.numel() < FEWEST_VALUES else []
-    is_long = any(float(f"{number:.4g}") != number and abs(math.frexp(number)[0]) != 0.5 for number in numbers)
-    return is_long or not torch.equal(values, values.bfloat16().to(values.dtype))
-
-
-def _account_absent(result: Comparison, name: str, weights: Tensors) -> None:
-    """Exporters store equal tensors once, and leave out a bias of zeros or a gain of ones."""
-    values = weights[name]
-    twin = next((other for other in sorted(result.compared) if torch.equal(values, weights[other])), None)
-    if twin and twin in result.decoded:
-        result.decoded[name] = result.decoded[twin]
-    if twin or (values.squeeze().ndim <= 1 and _is_neutral(values)):
-        result.compared.add(name)
-    else:
-        result.unchecked[name] = ABSENT
-
-
-def _is_neutral(values: torch.Tensor) -> bool:
-    return not values.any() or bool((values == 1).all())
-
-
-def _unsaved(module: nn.Module) -> set[str]:
-    return getattr(module, "_non_persistent_buffers_set", set())
+def _may_be_rounded(weight: Weight) -> bool:
+    """Whole numbers, halves and quarters were written so."""
+    return weight.is_lossy and not torch.equal(weight.values, (weight.values * 4).round() / 4)

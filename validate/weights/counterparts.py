@@ -7,9 +7,9 @@ from functools import cache, cached_property, partial
 
 import torch
 
+from zoo.validate.core.origins import Origin
+from zoo.validate.core.stored import Weight
 from zoo.validate.weights.forms import PIECES, Form, Part, as_it_is, parts_of, pieces_of
-from zoo.validate.weights.held import Weight
-from zoo.validate.weights.origins import Origin
 
 _SAMPLED = 512
 _NEAR_MATRIX, _NEAR_VECTOR = 0.25, 0.05  # Many vectors are all near 1.

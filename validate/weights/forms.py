@@ -6,8 +6,8 @@ from functools import partial
 
 import torch
 
-from zoo.validate.runtimes.base import Tensors
-from zoo.validate.weights.origins import Origin
+from zoo.validate.core.origins import Origin
+from zoo.validate.core.runtime import Tensors
 
 Arrangement = Callable[[torch.Tensor], torch.Tensor]
 PIECES = (2, 3, 4)

@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 import torch
 
+from zoo.validate.policy.allowances import BEYOND_NOISE, LEFT_OVER
+
 _LEAST_FACTOR = 1e-3
 _LOST, _CLEARLY_SEEN = 1e-2, 400  # a factor, and a channel's energy in squared steps
 _ROUNDS = 30
 _EXPLAINED = 0.5  # the share of a vector's variance that its partners must undo
 _FEWEST = 4  # Shorter vectors would find partners by chance.
 _NEAREST = 6
-_BEYOND_NOISE, _LEAST_LEFT = 8, 0.03
 
 
 class Logs(NamedTuple):
@@ -69,7 +70,7 @@ def left_over(factors: Logs, others: Iterable[Logs]) -> float | None:
     if best.values.square().sum() >= (1 - _EXPLAINED) * factors.values.square().sum():
         return None
     apart = (best.values - best.values.median()).abs()
-    stand_out = apart > (_BEYOND_NOISE * best.noise).clamp(min=_LEAST_LEFT)
+    stand_out = apart > (BEYOND_NOISE * best.noise).clamp(min=LEFT_OVER)
     if not stand_out.any():
         return 0.0
     return float(apart[stand_out].max().expm1()) if (apart <= 3 * best.noise).double().mean() > 0.7 else None

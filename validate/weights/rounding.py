@@ -6,32 +6,61 @@ import torch
 from torch.nn import functional
 
 from zoo.checkpoints.encodings.base import Encoding
-from zoo.validate import metrics
+from zoo.validate.core import metrics
+from zoo.validate.core.stored import Weight
+from zoo.validate.policy.allowances import (
+    BEYOND_CHANCE,
+    CLIPPED,
+    FAINT_ROW,
+    FEW_BITS,
+    FITTED,
+    HALF_A_STEP,
+    LEAST_HALF_STEP,
+    LEAST_ROW,
+    LEAST_STEP,
+    PEAK_STEPS,
+    ROW_STEPS,
+)
 
-_HALF_A_STEP = 0.51
-_LEAST_STEP, _LEAST_ROW = 1e-4, 1e-3  # as shares of the tensor's largest value
-_ROW_STEPS, _PEAK_STEPS = 0.87, 4.0  # The first is three times what plain rounding loses.
-_FEW_BITS, _RUN, _CLIPPED, _FAINT_ROW = 7, 32, 0.6, 0.1
-# For the whole, a row, a column and a run of a row: its error's root mean square in steps, or as a share of its own.
-_FITTED = ((_ROW_STEPS, 0.0), (1.2, 0.0), (1.75, 0.35), (1.75, 0.75))
-_LEAST_HALF_STEP = 2.5e-7  # ONNX's converters lift what is below 1e-7 to that.
+_RUN = 32
 _WORTH_A_WORD = 1e-4
-_BEYOND_CHANCE = 6.0  # standard errors
 
 
 def steps_of(encoding: Encoding, exact: torch.Tensor) -> torch.Tensor:
     finite = exact.nan_to_num(0, 0, 0).contiguous()
     steps = torch.as_tensor(encoding.steps(finite.numpy())).to(exact.dtype)
     if encoding.name == "float16":
-        return steps.clamp(min=_LEAST_HALF_STEP)
-    return steps.clamp(min=_LEAST_STEP * float(finite.abs().max())) if encoding.quantized else steps
+        return steps.clamp(min=LEAST_HALF_STEP)
+    return steps.clamp(min=LEAST_STEP * float(finite.abs().max())) if encoding.quantized else steps
+
+
+def to_nearest(encoding: Encoding, exact: torch.Tensor) -> torch.Tensor:
+    steps = steps_of(encoding, exact)
+    return (exact / steps).round_().mul_(steps).nan_to_num_(0)
+
+
+def relative_loss(weight: Weight) -> float:
+    """What rounding to its encoding costs such values."""
+    steps = steps_of(weight.encoding, weight.values).expand(weight.values.shape)
+    return metrics.rms(steps) / math.sqrt(12) / (metrics.rms(weight.values) or math.inf)
+
+
+def nudged(weight: Weight, at_random: bool) -> torch.Tensor:
+    """Half a step further from zero, or else to a side that follows from the value, as a rounding's does."""
+    values, steps = weight.values, steps_of(weight.encoding, weight.values)
+    sides = 1 - 2 * ((values / steps).round() % 2) if at_random else 1
+    return (values + values.sign() * sides * steps.minimum(values.abs()) / 2).where(values.isfinite(), values)
+
+
+def is_neutral(values: torch.Tensor) -> bool:
+    return not values.any() or bool((values == 1).all())
 
 
 def excess(values: torch.Tensor, exact: torch.Tensor, steps: torch.Tensor) -> float:
     """The worst error beyond half a step, relative to its own row's largest value."""
     if not (exact.is_floating_point() and values.is_floating_point()):
         return metrics.error(values, exact)
-    difference = (values - exact).abs_().sub_(_HALF_A_STEP * steps).clamp_(min=0)
+    difference = (values - exact).abs_().sub_(HALF_A_STEP * steps).clamp_(min=0)
     sizes = exact.abs()
     if (masks := metrics.masks_in(exact)) is not None:  # A narrow type holds -1e9 as its lowest value, or as infinity.
         as_good = masks & (values.sign() == exact.sign()) & (values.abs() >= sizes.clamp(max=6e4))
@@ -40,7 +69,7 @@ def excess(values: torch.Tensor, exact: torch.Tensor, steps: torch.Tensor) -> fl
         return metrics.broken(
             "it holds NaN or infinity" + ("" if metrics.is_finite(exact) else ", or the reference does")
         )
-    scales = _rows(sizes).amax(1).clamp(min=max(_LEAST_ROW * float(sizes.max()), 1e-30))
+    scales = _rows(sizes).amax(1).clamp(min=max(LEAST_ROW * float(sizes.max()), 1e-30))
     if not sizes.any():
         scales = torch.ones_like(scales)
     errors = _rows(difference).amax(1) / scales
@@ -52,7 +81,7 @@ def excess(values: torch.Tensor, exact: torch.Tensor, steps: torch.Tensor) -> fl
 
 def is_within_steps(values: torch.Tensor, exact: torch.Tensor, steps: torch.Tensor) -> bool:
     moved = _rows((values - exact) / steps.clamp(min=1e-30))
-    return bool(moved.abs().max() <= _PEAK_STEPS and _rms(moved).max() <= _ROW_STEPS)
+    return bool(moved.abs().max() <= PEAK_STEPS and _rms(moved).max() <= ROW_STEPS)
 
 
 def is_compensated(values: torch.Tensor, exact: torch.Tensor, steps: torch.Tensor) -> bool:
@@ -73,25 +102,22 @@ def is_fitted(values: torch.Tensor, exact: torch.Tensor, steps: torch.Tensor, en
     """
     block = getattr(encoding, "block", None)
     if not (
-        exact.ndim == 2
-        and encoding.bits < _FEW_BITS
-        and isinstance(block, tuple)
-        and 1 < max(block) == math.prod(block)
+        exact.ndim == 2 and encoding.bits < FEW_BITS and isinstance(block, tuple) and 1 < max(block) == math.prod(block)
     ):
         return False
     if block[-1] == 1:
         values, exact, steps = values.T, exact.T, steps.T
     # A row's errors add up, wherever they lie.
-    steps = steps.maximum(steps.mean(1, keepdim=True)).clamp(min=_FAINT_ROW * float(steps.mean()) + 1e-30)
+    steps = steps.maximum(steps.mean(1, keepdim=True)).clamp(min=FAINT_ROW * float(steps.mean()) + 1e-30)
     moved, wanted = (values - exact) / steps, exact / steps
     whole = moved.reshape(1, -1)
     if _leans(whole, wanted.reshape(1, -1)) or _leans(whole, torch.ones_like(whole)) or _leans(moved, wanted, 1.0):
         return False
     runs = (functional.pad(side, (0, -side.shape[1] % _RUN)).reshape(-1, _RUN) for side in (moved, wanted))
     parts = [(whole, wanted.reshape(1, -1)), (moved, wanted), (moved.T, wanted.T), tuple(runs)]
-    return bool(((values - exact).abs().amax(1) <= _CLIPPED * exact.abs().amax(1) + steps.amax(1)).all()) and all(
+    return bool(((values - exact).abs().amax(1) <= CLIPPED * exact.abs().amax(1) + steps.amax(1)).all()) and all(
         (_rms(error) <= (share * _rms(own)).clamp(min=most)).all()
-        for (error, own), (most, share) in zip(parts, _FITTED, strict=True)
+        for (error, own), (most, share) in zip(parts, FITTED, strict=True)
     )
 
 
@@ -99,11 +125,11 @@ def _rms(rows: torch.Tensor) -> torch.Tensor:
     return rows.square().mean(1).sqrt()
 
 
-def _leans(moved: torch.Tensor, along: torch.Tensor, allowed: float = _HALF_A_STEP) -> bool:
+def _leans(moved: torch.Tensor, along: torch.Tensor, allowed: float = HALF_A_STEP) -> bool:
     energy = along.square().sum(1).clamp(min=1e-30)
     slope = (moved * along).sum(1) / energy
     scatter = (moved - slope[:, None] * along).square().mean(1).clamp(min=1 / 12)
-    beyond_chance = slope.abs() > _BEYOND_CHANCE * (scatter / energy).sqrt()
+    beyond_chance = slope.abs() > BEYOND_CHANCE * (scatter / energy).sqrt()
     return bool((beyond_chance & (slope.abs() * along.abs().amax(1) > allowed)).any())
 
 

@@ -14,10 +14,12 @@ from zoo.escaping import one_line, printable
 from zoo.plain import to_json
 from zoo.redaction import Redactor
 
-_BEFORE_A_VERDICT = re.compile(r"\n(?=(passed|FAILED|same|different|wrote|error|warning)\b)")
+_BEFORE_A_VERDICT = re.compile(r"\n(?=(passed|FAILED|INCONCLUSIVE|same|different|wrote|error|warning)\b)")
 _GREEN, _RED, _YELLOW = "1;32", "1;31", "33"
-_COLOURS = dict.fromkeys(("passed", "same", "wrote"), _GREEN) | dict.fromkeys(("FAILED", "different", "error"), _RED)
-_COLOURS |= {"warning": _YELLOW, "not run": _YELLOW}
+_COLOURS = dict.fromkeys(("passed", "same", "wrote"), _GREEN) | dict.fromkeys(
+    ("FAILED", "INCONCLUSIVE", "different", "error"), _RED
+)
+_COLOURS |= {"warning": _YELLOW, "not observed": _YELLOW, "allowed": _YELLOW}
 _results: TextIO | None = None
 _redactor = Redactor()
 

@@ -8,7 +8,7 @@ from zoo.cli import parameters
 from zoo.cli.main import SWEEP_FOLDER
 from zoo.cli.output import say, say_json, say_table, say_to_stderr, say_verdict
 from zoo.options import ValidateOptions
-from zoo.validate.reports.report import show
+from zoo.validate.core.report import show
 
 _SETTINGS = ("model", "device", "precision", "executor")
 EXAMPLES = ("zoo sweep resnet18 'mnist*' --out nightly",)

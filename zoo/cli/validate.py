@@ -5,7 +5,7 @@ from typer import Option
 from zoo.cli import parameters
 from zoo.cli.output import say, say_json, say_lines, say_table, say_verdict
 from zoo.options import ValidateOptions
-from zoo.validate.reports.report import Report, show
+from zoo.validate.core.report import Report, show
 from zoo.validate.reports.text import remarks_of, table_of, verdict_of
 
 EXAMPLES = (

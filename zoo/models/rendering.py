@@ -7,7 +7,8 @@ import resource
 import sys
 from typing import Any, NoReturn
 
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2 import TemplateRuntimeError, meta
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 
 _MEMORY, _LONGEST = 1 << 30, 100_000
 
@@ -23,8 +24,10 @@ def _refuse(message: str) -> NoReturn:
 def _rendered(template: Any, given: dict[str, Any]) -> str:
     try:
         return str(template.render(**given))[:_LONGEST]
-    except _Refused:
-        return "(refused)"  # Many templates take no system message.
+    except (_Refused, TemplateRuntimeError, TypeError) as error:
+        if isinstance(error, SecurityError) or not (isinstance(error, _Refused) or "tools" in given):
+            raise
+        return "(refused)"  # Many templates take no system message, or no tools.
 
 
 def main() -> None:
@@ -40,7 +43,8 @@ def main() -> None:
         r"(\{%[-+]?\s*)(end)?generation\b", lambda tag: tag[1] + ("endif" if tag[2] else "if true"), request["template"]
     )
     template = sandbox.from_string(text)
-    json.dump([_rendered(template, given) for given in request["given"]], sys.stdout)
+    variables = sorted(meta.find_undeclared_variables(sandbox.parse(text)))
+    json.dump([[_rendered(template, given) for given in request["given"]], variables], sys.stdout)
 
 
 if __name__ == "__main__":

@@ -44,11 +44,11 @@ def model_in(source: Source) -> str | None:
 
 def local_path(source: Source) -> Path:
     """A folder stays one, so that what else it holds is reported, unless it stands for an ONNX file to run."""
-    path = _existing(source)
+    path = existing(source)
     return found if path.is_dir() and format_of(found := locate(path)) == ONNX else path
 
 
-def _existing(source: Source) -> Path:
+def existing(source: Source) -> Path:
     if is_url(source):
         from zoo.models.download import download
 
@@ -65,7 +65,7 @@ def _existing(source: Source) -> Path:
 
 
 def open_file_source(source: Source, key: str | None = None, to_merge: bool = False) -> Checkpoint:
-    return open_path(_existing(source), key, to_merge)
+    return open_path(existing(source), key, to_merge)
 
 
 def label(source: Source) -> str:

@@ -6,7 +6,7 @@ import sys
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from zoo.errors import BadInput, Unavailable, blaming, install_hint
 from zoo.models.companions import companion_files
@@ -67,16 +67,19 @@ class Texts:
         return ChatTemplate(text, tokens) if text else None
 
 
+class Rendered(NamedTuple):
+    texts: list[str]
+    variables: set[str]  # that the template reads from its caller
+
+
 @dataclass(frozen=True)
 class ChatTemplate:
     text: str
     tokens: dict[str, str]  # the special ones, by the names under which a template uses them
 
-    def rendered(self, chats: list[list[dict[str, str]]]) -> list[str]:
+    def rendered(self, chats: list[dict[str, Any]]) -> Rendered:
         """Each with a prompt for the answer and without. A template is code, so it gets a process and a sandbox."""
-        given = [
-            self.tokens | {"messages": chat, "add_generation_prompt": asks} for chat in chats for asks in (True, False)
-        ]
+        given = [self.tokens | chat | {"add_generation_prompt": asks} for chat in chats for asks in (True, False)]
         command = [sys.executable, "-P", str(Path(__file__).with_name("rendering.py"))]
         try:
             request = json.dumps({"template": self.text, "given": given})
@@ -85,4 +88,5 @@ class ChatTemplate:
             raise BadInput(f"it does not end within {_RENDERING_SECONDS} seconds") from None
         if done.returncode:
             raise BadInput(f"it can't be rendered: {done.stderr.strip().rpartition(chr(10))[2][:200]}")
-        return list(json.loads(done.stdout))
+        texts, variables = json.loads(done.stdout)
+        return Rendered(texts, set(variables))

@@ -121,6 +121,10 @@ class Floors(Checked):
         if self.min_cosine is not None and not -1 <= self.min_cosine <= 1:
             raise BadInput("--min-cosine takes a number from -1 to 1.")
 
+    @property
+    def floors(self) -> "Floors":
+        return Floors(**{name: getattr(self, name) for name in FLOORS})
+
 
 @dataclass(kw_only=True)
 class Exporting(Checked):

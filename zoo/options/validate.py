@@ -15,7 +15,7 @@ ALGORITHMS = ("reproducible", "fastest")
 ONNX_EXECUTOR = "onnxruntime"
 EXECUTORS = ("eager", "channels-last", "export", "compile", "recompute", "data-parallel", ONNX_EXECUTOR)
 ABOUT_TRAINING = ("steps", "optimizer", "loss", "candidate_optimizer")
-ABOUT_THE_VERDICT = ("exact", "strict", "record", "tolerances", "save_run", "run", "expect", "output", *FLOORS)
+ABOUT_THE_VERDICT = ("exact", "allow", "strict", "record", "tolerances", "save_run", "run", "expect", "output", *FLOORS)
 
 
 @dataclass(kw_only=True)
@@ -41,7 +41,8 @@ class _Judging(Checked):
     )
     exact: Annotated[bool, Flag("Also demand the same bits as the eager run on this device.")] = False
     output: Annotated[Sequence[str], Flag("Judge only this output. Repeatable.", "NAME", list[str])] = ()
-    strict: Annotated[bool, Flag("Fail if anything was not checked.")] = False
+    allow: Annotated[Sequence[str], Flag("Accept a difference in this check. Repeatable.", "CHECK", list[str])] = ()
+    strict: Annotated[bool, Flag("Fail if anything that could be observed was not.")] = False
     optimizer: Annotated[str, Flag("sgd, adam, adamw, adagrad or adadelta, with options.", "adam:lr=1e-3")] = "sgd"
     steps: Annotated[int, Flag("How many training steps.", "N")] = 1
     freeze_norm: Annotated[bool, Flag("Train with batch norm's statistics frozen.")] = False
@@ -65,7 +66,7 @@ class ValidateOptions(BatchOptions, Building, Floors, _Judging):
         self.precision = one_of("--precision", self.precision, (*PRECISIONS, STORED))
         self.algorithms = one_of("--algorithms", self.algorithms, ALGORITHMS)
         self.executor = one_of("--executor", self.executor, EXECUTORS)
-        self.output = listed(self.output)
+        self.output, self.allow = listed(self.output), listed(self.allow)
         if self.steps < 1:
             raise BadInput(f"--steps must be at least 1, not {self.steps}.")
         if "training" not in self.checks:
@@ -80,6 +81,7 @@ class ValidateOptions(BatchOptions, Building, Floors, _Judging):
             self.refuse(alone, "--precision stored runs the model itself, eagerly and with no optimizer")
         if self.record:
             self.refuse(("candidate",), "a record holds the limits of the model itself")
+            self.refuse(("allow",), "a record is made only of runs that pass as they are")
         if self.run:
             self.refuse(("save_run", "record", "exact"), "--run judges what another machine computed")
             own = ("candidate", "candidate_optimizer", "inputs", "labels", "data", "input_shape", "batch_size")

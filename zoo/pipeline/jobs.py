@@ -16,7 +16,7 @@ from zoo.flags import default_of, spelled
 from zoo.options import ValidateOptions
 from zoo.plain import finite
 from zoo.redaction import Redactor, public_arguments, public_url
-from zoo.validate.reports.report import Report
+from zoo.validate.core.report import Report
 
 Result = dict[str, Any]  # a report's dictionary, with the job's command and duration; or an error in its place
 _DEFAULTS = {item.name: default_of(item) for item in fields(ValidateOptions)}
@@ -41,7 +41,7 @@ class Job:
             flag = spelled(ValidateOptions, name)
             if name == "model_args":
                 words += [word for key, given in value.items() for word in (flag, f"{key}={given!r}")]
-            elif name == "output":
+            elif name in ("output", "allow"):
                 words += [word for given in value for word in (flag, given)]
             elif value is not None and value is not False and value != _DEFAULTS.get(name):
                 text = ",".join(map(str, value)) if isinstance(value, tuple | list) else str(value)

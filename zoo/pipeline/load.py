@@ -74,8 +74,8 @@ def published_state(record: "ModelRecord", options: ModelOptions) -> Checkpoint 
 def state_of(model: "Model", options: ModelOptions) -> Checkpoint:
     """The module's state dict. A hub model is built in float32, so its tensors get their published types back."""
     from zoo.models import pretrained
+    from zoo.models.stored_types import in_stored_types
     from zoo.models.torch_state import from_state_dict
-    from zoo.pipeline.stored_types import in_stored_types
 
     state = from_state_dict(model.module.state_dict())
     if model.record.library != "hf" or options.checkpoint or options.random_weights:

@@ -18,12 +18,14 @@ from zoo.plain import human_size, parse_size
 from zoo.progress import progress
 from zoo.tasks.datasets import Dataset, users_dataset
 from zoo.tasks.table import task_of
-from zoo.validate import devices, leaks, metrics
-from zoo.validate.objective import Objective
-from zoo.validate.optimizers import OptimizerSpec
-from zoo.validate.profiling import Peak, peak_memory
-from zoo.validate.runtimes.borrowing import borrowed, keeps_statistics, placed
-from zoo.validate.runtimes.eager import EagerRuntime
+from zoo.validate.backends.module.capture import backward
+from zoo.validate.backends.module.eager import EagerRuntime
+from zoo.validate.backends.module.state import borrowed, keeps_statistics, placed
+from zoo.validate.core import metrics
+from zoo.validate.core.objective import Objective
+from zoo.validate.core.optimizers import OptimizerSpec
+from zoo.validate.devices import accelerators, flags, leaks
+from zoo.validate.devices.profiling import Peak, peak_memory
 
 BATCH_SIZE = 32
 LEAST_STEPS = 10
@@ -67,8 +69,8 @@ def soak(
     if not (batch_options.data or batch_options.inputs):
         raise BadInput("soak trains on real samples: give --data DIR with a folder for each class, or --inputs FILE.")
     spec = OptimizerSpec.parse(asked.optimizer, sgd_rate=0.01)
-    device = devices.wherever_it_works(asked.device, devices.resolve)
-    devices.check_precision(device, asked.precision)
+    device = accelerators.wherever_it_works(asked.device, accelerators.resolve)
+    accelerators.check_precision(device, asked.precision)
     model = build(name, asked.model_options(asked.checkpoint))
     dataset = users_dataset(task_of(model, batch_options), batch_options)
     if dataset is None or dataset.load([0]).labels is None:
@@ -78,7 +80,7 @@ def soak(
     training = _Training(EagerRuntime(model.module, device, asked.precision), dataset, batch_options, asked)
     data = f"{len(training.trained_on)} {dataset.description}, and {len(training.held_out)} held out"
     report = SoakReport(model.record.name, str(device), str(spec), data)
-    with blaming("the model fails in training"), devices.arithmetic(device, asked.precision, asked.algorithms):
+    with blaming("the model fails in training"), flags.arithmetic(device, asked.precision, asked.algorithms):
         torch.manual_seed(batch_options.seed)
         training.run(spec, report, limit)
         if min_accuracy is not None and report.steps == asked.steps:
@@ -112,7 +114,7 @@ class _Training:
             for step, batch in zip(range(1, self.asked.steps + 1), self._batches(), strict=False):
                 loss = self._loss(batch)
                 if loss.requires_grad:
-                    devices.backward(scaler.scale(loss))
+                    backward(scaler.scale(loss))
                 unreached = [name for name in unreached if trained[name].grad is None]
                 if any(held.grad is not None for held in trained.values()):
                     scaler.step(optimizer)
@@ -176,7 +178,7 @@ class _Training:
         ran: dict[str, None] = {}
         with ExitStack() as stack, torch.no_grad():
             stack.enter_context(borrowed(self.module, {}, self.device, torch.float32))
-            stack.enter_context(torch.random.fork_rng([self.device.index] if self.device.type == "cuda" else []))
+            stack.enter_context(accelerators.seeded(self.device, self.seed))
             names = {id(held): name for name, held in self.module.named_parameters() if held.requires_grad}
 
             def note(layer: torch.nn.Module, inputs: Any) -> None:

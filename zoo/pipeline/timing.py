@@ -10,41 +10,45 @@ from typing import Any
 from zoo.errors import minding_the_machine
 from zoo.models.build import build
 from zoo.options import STORED, ValidateOptions
-from zoo.pipeline.validate import resolving
+from zoo.pipeline.validate import subjects
 from zoo.tasks.datasets import make_batch
 from zoo.tasks.table import task_of
-from zoo.validate import devices
-from zoo.validate.case import rounding_of
-from zoo.validate.objective import Objective
-from zoo.validate.optimizers import OptimizerSpec
-from zoo.validate.profiling import peak_memory
-from zoo.validate.runtimes.base import Runtime, Setup
+from zoo.validate.backends.module.opening import of_model
+from zoo.validate.core.objective import Objective
+from zoo.validate.core.optimizers import OptimizerSpec
+from zoo.validate.core.runtime import Runtime, Setup
+from zoo.validate.core.subject import Request
+from zoo.validate.devices import accelerators
+from zoo.validate.devices.profiling import peak_memory, profile_of
+from zoo.validate.measure.case import rounding_of
 
 _BUILDS_A_GRAPH = ("compile", "export", "onnxruntime")
 
 
 def measure(request: Mapping[str, Any]) -> dict[str, Any]:
     asked = ValidateOptions(**request["options"])
-    return devices.wherever_it_works(asked.device, lambda name: _on_its_device(request, replace(asked, device=name)))
+    return accelerators.wherever_it_works(
+        asked.device, lambda name: _on_its_device(request, replace(asked, device=name))
+    )
 
 
 def _on_its_device(request: Mapping[str, Any], asked: ValidateOptions) -> dict[str, Any]:
-    model_options = asked.model_options(asked.checkpoint)
-    devices.check_precision(devices.resolve(asked.device), asked.precision)
+    accelerators.check_precision(accelerators.resolve(asked.device), asked.precision)
     optimizer = OptimizerSpec.parse(asked.optimizer, sgd_rate=1e-4)  # Weights that blow up would change the timing.
-    model = build(request["model"], model_options, as_stored=asked.precision == STORED)
+    model = build(request["model"], asked.model_options(asked.checkpoint), as_stored=asked.precision == STORED)
     task = task_of(model, asked.batch_options)
     batch = make_batch(task, asked.batch_options)
-    candidate = resolving.resolve(model, asked)
-    lossy = rounding_of(candidate, model.module)
+    reference = of_model(model, Request() if asked.candidate else subjects.request_of(asked))
+    candidate = subjects.candidate_of(reference, asked)
+    lossy = rounding_of(candidate, reference.standard)
     with minding_the_machine(), ExitStack() as held:
         started = time.perf_counter()
-        candidate = resolving.ready_for(batch, candidate, task, asked, held)
+        candidate = subjects.ready_for(batch, candidate, task, asked, held)
         exporting, runtime = time.perf_counter() - started, candidate.runtime
         held.callback(runtime.close)
         rows = []
         for stage in asked.checks:
-            setup = Setup(batch, candidate.start, freeze_norm=asked.freeze_norm)
+            setup = Setup(batch, candidate.weights, freeze_norm=asked.freeze_norm)
             reason = runtime.why_not(stage)
             if stage == "training":
                 setup = replace(setup, objective=Objective(in_float64=False), optimizer=optimizer)
@@ -54,7 +58,7 @@ def _on_its_device(request: Mapping[str, Any], asked: ValidateOptions) -> dict[s
             rows.append(
                 row | ({"kernels": [], "events": []} if reason else _measure(runtime, setup, request, exporting))
             )
-    return {"rows": rows, "batch": batch.shape, "environment": devices.environment(runtime.device)}
+    return {"rows": rows, "batch": batch.shape, "environment": accelerators.environment(runtime.device)}
 
 
 def _measure(runtime: Runtime, setup: Setup, request: Mapping[str, Any], exporting: float) -> dict[str, Any]:
@@ -68,7 +72,7 @@ def _measure(runtime: Runtime, setup: Setup, request: Mapping[str, Any], exporti
             work()
             peak = so_far()
     timed = sorted(seconds[request["warmup"] :])
-    median, profile = statistics.median(timed), runtime.profile(setup)
+    median, profile = statistics.median(timed), profile_of(runtime, setup)
     quartiles = statistics.quantiles(timed, method="inclusive") if len(timed) > 1 else timed * 3
     total = sum(profile.seconds.values()) or 1.0
     kernels = sorted(profile.seconds.items(), key=lambda pair: -pair[1])

@@ -13,7 +13,7 @@ from zoo.errors import BadInput
 from zoo.models.batch import Batch, argument_names, positions_of
 from zoo.models.build import Model
 from zoo.tasks.decoding import Generating, ModuleDecoder
-from zoo.tasks.figures import TOP1, Figure
+from zoo.tasks.figures import MARGIN, TOP1, Figure
 from zoo.tasks.media import audio
 from zoo.tasks.media.base import Axes, Medium
 from zoo.tasks.media.images import Images
@@ -143,8 +143,8 @@ class Task:
         name, wanted = next(iter(exact.items()))
         if not ((wanted.ndim == 2 or name == "logits") and wanted.ndim > 1 and wanted.shape[-1] > 1):
             return {}
-        agrees = found[name].double().argmax(-1) == wanted.double().argmax(-1) if not wanted.is_complex() else None
-        return {} if agrees is None else {TOP1: where_it_counts(agrees, name, wanted, piece)}
+        scores = {} if wanted.is_complex() else top1_scores(found[name].double(), wanted.double())
+        return {key: where_it_counts(values, name, wanted, piece) for key, values in scores.items()}
 
     def figures(self, scores: Scores) -> list[Figure]:
         return [mean_of(name, values, "share") for name, values in scores.items()]
@@ -167,6 +167,15 @@ class Task:
     @property
     def can_generate(self) -> bool:
         return "GenerationMixin" in self.class_names
+
+
+def top1_scores(found: torch.Tensor, exact: torch.Tensor) -> Scores:
+    """The margin is in standard deviations of the original's scores, about each row's mean."""
+    chosen, (best, index) = found.argmax(-1), exact.max(-1)
+    finite = exact.where(exact.isfinite(), torch.nan)
+    spread = (finite - finite.nanmean(-1, keepdim=True)).square().nanmean().sqrt()
+    margin = ((best - exact.gather(-1, chosen[..., None])[..., 0]) / spread).nan_to_num(1e-9).clamp(min=1e-9)
+    return {TOP1: chosen == index, MARGIN: margin.where(chosen != index, 0)}
 
 
 def where_it_counts(values: torch.Tensor, name: str, output: torch.Tensor, piece: Batch) -> torch.Tensor:

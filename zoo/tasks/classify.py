@@ -8,7 +8,6 @@ from zoo.tasks.figures import TOP1, Figure
 
 _HEADS = ("Classification", "ForMaskedLM", "ForQuestionAnswering")
 _CLASSES = "classes"
-_CONVINCING = 0.95
 
 
 class Classify(Task):
@@ -35,5 +34,5 @@ class Classify(Task):
         return super().figures({name: values for name, values in scores.items() if name == TOP1})
 
     def outweighs_decibels(self, figures: Sequence[Figure], scores: Scores) -> bool:
-        """Agreement is coarse: it says little when it is middling, or when the model always picks one class."""
-        return bool(figures) and figures[0].value >= _CONVINCING and len(scores[_CLASSES].unique()) > 1
+        """Agreement says little when the model always picks one class."""
+        return bool(figures) and len(scores[_CLASSES].unique()) > 1

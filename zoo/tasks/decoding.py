@@ -24,6 +24,10 @@ class NoCache(BadInput):
     """The model or graph can't be run that way, for the reason given."""
 
 
+class LostCache(NoCache):
+    """It has an argument for a cache, and returns none."""
+
+
 @dataclass(frozen=True)
 class Generated:
     tokens: torch.Tensor  # the prompts, and all that was fed after them
@@ -74,7 +78,7 @@ class ModuleDecoder:
         result = self.call(Batch(inputs | earlier | self.fixed, 0))
         returned = [name for name in (result if isinstance(result, Mapping) else ()) if name in _CACHE_KEYWORDS]
         if not returned:
-            raise NoCache("the model returns no cache")
+            raise (LostCache if self.keyword else NoCache)("the model returns no cache")
         self.keyword, self.cache = self.keyword or returned[0], result[returned[0]]
         if self.source and self.encoded is None:
             from transformers.modeling_outputs import BaseModelOutput

@@ -1,8 +1,10 @@
 """What a lossy model lost, in its users' terms. Plain data, without torch."""
 
+import math
 from dataclasses import dataclass
 
 TOP1, COSINE, KL, BOXES = "top-1 agreement", "cosine", "KL", "matched boxes"
+MARGIN = "margin"  # the score behind TOP1: how far from a tie each prediction differs
 _FORMATS = {"dB": "{:.1f}", "share": "{:.1%}", "cosine": "{:.4f}", "nats": "{:.2g}", "perplexity": "{:.4g}"}
 
 
@@ -29,3 +31,10 @@ class Figure:
 
 def shown(value: float, unit: str) -> str:
     return _FORMATS[unit].format(value) + f" {unit}" * (unit in ("dB", "nats"))
+
+
+def decibels(signal: float, noise: float) -> float:
+    """Of two sums of squares."""
+    if not (math.isfinite(signal) and math.isfinite(noise)) or (noise and not signal):
+        return -math.inf
+    return 10 * math.log10(signal / noise) if noise else math.inf

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from zoo.tasks.base import Scores, mean_of
+from zoo.tasks.base import Scores, mean_of, top1_scores
 from zoo.tasks.figures import KL, TOP1, Figure
 
 GREEDY = "greedy text"
@@ -22,7 +22,7 @@ def token_scores(
         ours, theirs = exact[where].double().log_softmax(-1), found[where].double().log_softmax(-1)
         chances = ours.exp()
         part = {KL: (chances * (ours - theirs)).where(chances != 0, 0).sum(-1).clamp(min=0)}
-        part[TOP1] = ours.argmax(-1) == theirs.argmax(-1)
+        part |= top1_scores(theirs, ours)
         if next_tokens is not None:
             sides = zip(_SURPRISES, (theirs, ours), strict=True)
             part |= {name: -side.gather(1, next_tokens[where][:, None])[:, 0] for name, side in sides}

@@ -24,9 +24,9 @@ from zoo.progress import progress
 from zoo.tasks.base import Task
 from zoo.tasks.datasets import make_batch
 from zoo.tasks.media.base import Axes
-from zoo.validate.runtimes.base import Setup
-from zoo.validate.runtimes.borrowing import starting_weights
-from zoo.validate.runtimes.eager import EagerRuntime
+from zoo.validate.backends.module.eager import EagerRuntime
+from zoo.validate.backends.module.state import starting_weights
+from zoo.validate.core.runtime import Setup
 
 ALONE, ENCODER, DECODER = "model.onnx", "encoder_model.onnx", "decoder_model_merged.onnx"
 

@@ -45,7 +45,7 @@ def check_in_llama_cpp(
         if difference:
             raise CheckFailed(f"the file was discarded, as llama.cpp gives other {name}: {difference}")
     kl = distance(decoder, logits, ids[None]).kl
-    ceiling = max((rounding and limits.of_figure(KL, rounding, Floors())) or EXACT_KL, asked.max_kl or 0)
+    ceiling = max((rounding and limits.FLOORS[KL].of(rounding)) or EXACT_KL, asked.max_kl or 0)
     measured = f"a KL of {kl:.1e} from its decoded weights on {len(ids)} tokens (ceiling {ceiling:g})"
     if not kl <= ceiling:
         advice = (

@@ -15,7 +15,8 @@ from zoo.models.gguf.settings import Settings, of_config
 from zoo.options import ConvertOptions
 from zoo.pipeline.convert.result import Quality
 from zoo.tasks.figures import KL, TOP1, Figure
-from zoo.validate.policy import limits
+from zoo.validate.policy.allowances import LEAST_AGREEMENT, LEAST_SNR_DB
+from zoo.validate.policy.judge import Policy
 
 if TYPE_CHECKING:
     from zoo.converters.quantize.packing import BlockType
@@ -43,12 +44,12 @@ def calibrated(
     asked: ConvertOptions,
 ) -> tuple[dict[str, np.ndarray], str]:
     from zoo.converters.language.calibrating import quantized
-    from zoo.validate import devices
+    from zoo.validate.devices import accelerators, flags
 
     if not types:
         raise BadInput(NOTHING_LEFT)
-    device = devices.wherever_it_works(asked.device.lower(), devices.resolve)
-    with minding_the_machine(), devices.arithmetic(device, "fp32", "fastest"):
+    device = accelerators.wherever_it_works(asked.device.lower(), accelerators.resolve)
+    with minding_the_machine(), flags.arithmetic(device, "fp32", "fastest"):
         return quantized(settings, tensors, types, texts, asked.seed, device)
 
 
@@ -56,10 +57,13 @@ def judged(found: Distance, rounding: str | None, texts: Texts, asked: ConvertOp
     """With no rounding, the file holds the source's very values."""
     if found.kl == np.inf:
         raise CheckFailed(f"the logits on {texts.description} are not finite, so the result was discarded")
-    ceiling, floor = (limits.of_figure(name, rounding or "float16", asked) for name in (KL, TOP1))
+    ceiling, floor = (
+        Policy(floors=asked.floors).floor(KL, rounding or "float16"),
+        asked.min_agreement or LEAST_AGREEMENT,
+    )
     ceiling = EXACT_KL if rounding is None and asked.max_kl is None else ceiling
     figures = [Figure(KL, found.kl, "nats", found.kl_error, ceiling), Figure(TOP1, found.top1, "share", None, floor)]
-    floor_db = limits.LEAST_SNR_DB if asked.min_snr is None else asked.min_snr
+    floor_db = LEAST_SNR_DB if asked.min_snr is None else asked.min_snr
     quality = Quality(found.snr_db, floor_db, texts.description, found.top1, floor, figures=figures)
     if not quality.passed:
         raise CheckFailed(

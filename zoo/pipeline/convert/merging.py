@@ -38,7 +38,7 @@ def open_base(adapter: Checkpoint, model: str | None, asked: ConvertOptions, ope
         model = f"hf:{folder.absolute()}" if may_tie else None
     if model and (record := registry.resolve(model)).library == "hf":
         from zoo.models.build import fit_checkpoint
-        from zoo.pipeline.stored_types import in_stored_types
+        from zoo.models.stored_types import in_stored_types
 
         with suppress(BadInput):  # The base need not be a whole model of transformers.
             fitted = fit_checkpoint(record, base, ModelOptions(model_args=asked.model_args))

@@ -65,7 +65,7 @@ def open_origin(
     if model is None:
         return Origin(weights, provenance, notes=notes)
     from zoo.models import build, pretrained
-    from zoo.pipeline.stored_types import in_stored_types
+    from zoo.models.stored_types import in_stored_types
 
     record = pretrained.completed(registry.resolve(model))
     fitted = build.fit_checkpoint(record, weights, asked.model_options(str(file)))
@@ -80,7 +80,7 @@ def of_module(module: "nn.Module", asked: ConvertOptions, opened: ExitStack) -> 
 
     from zoo.models.build import Model
     from zoo.models.torch_state import from_state_dict
-    from zoo.validate.runtimes.borrowing import borrowed, require_values
+    from zoo.validate.backends.module.state import borrowed, require_values
 
     if not isinstance(module, torch.nn.Module):
         raise BadInput(f"the source is a {type(module).__name__}: give a MODEL, a path or a torch.nn.Module.")

@@ -1,10 +1,13 @@
 """What a conversion reports. Plain data, without torch."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from zoo.tasks.figures import Figure
+from zoo.tasks.figures import TOP1, Figure
+from zoo.validate.core.report import Check
+from zoo.validate.policy.limits import SNR
 
 
 @dataclass
@@ -19,6 +22,17 @@ class Quality:
     calibrated_on: str | None = None
     tensor_snr_db: dict[str, float] = field(default_factory=dict)
     figures: list[Figure] = field(default_factory=list)  # in the terms of the model's task
+
+    @classmethod
+    def of(cls, rows: Sequence[Check], figures: Sequence[Figure], measured_on: str) -> "Quality":
+        ratio = next(row for row in rows if row.name == SNR)
+        top1, floor = next(((one.value, one.limit) for one in figures if one.name == TOP1), (None, None))
+        return cls(ratio.error or 0.0, ratio.limit or 0.0, measured_on, top1, floor, figures=list(figures))
+
+    def __str__(self) -> str:
+        figures = "".join(f", {figure}" for figure in self.figures if figure.limit is not None)
+        ratio = f"{self.snr_db:.1f} dB (floor {self.min_snr_db:g})"
+        return f"a signal-to-noise ratio of {ratio}{figures} on {self.measured_on}"
 
     @property
     def passed(self) -> bool:
@@ -38,7 +52,7 @@ class Conversion:
     kept_in_float32: dict[str, str] = field(default_factory=dict)  # nodes of a float16 graph, each with the reason
     skipped: list[str] = field(default_factory=list)  # what the source holds and the result does not
     warnings: list[str] = field(default_factory=list)  # about the source and its weights
-    unchecked: list[dict[str, str]] = field(default_factory=list)  # each a `what` and a `why`
+    unchecked: list[dict[str, str]] = field(default_factory=list)  # each a `what`, a `why` and a `kind`
 
     @property
     def bytes(self) -> int:

@@ -11,6 +11,7 @@ from zoo.options import ConvertOptions
 from zoo.pipeline.convert.origin import Origin
 from zoo.pipeline.convert.result import Conversion, Quality
 from zoo.validate.policy import limits
+from zoo.validate.policy.judge import Policy
 
 
 def quantize_weights(
@@ -34,17 +35,14 @@ def quantize_weights(
             )
 
     def by_outputs(staged: Path) -> None:
-        from zoo.options import ValidateOptions
-        from zoo.pipeline.convert.quality import measure_quality
-        from zoo.pipeline.validate.resolving import of_weights
+        from zoo.pipeline.convert.judging import Judge
         from zoo.tasks.datasets import calibration_and_test
         from zoo.tasks.table import task_of
 
-        with open_file(staged) as copy:
-            reloaded = of_weights(model, copy, ValidateOptions(device="cpu"))
         task = task_of(model, asked.batch_options)
         test = calibration_and_test(task, asked.batch_options, calibrates=False)[1]
-        result.quality = measure_quality(task, reloaded.runtime, reloaded.start, test, "int8", asked)
+        batch = task.default_batch(task.batch_size, asked.seed) if task.generates else None
+        Judge(task, asked, result).approve(staged, [batch or test.pieces[0]], "int8", test)
 
     if origin.model is None:
         return weights, by_tensors
@@ -53,7 +51,7 @@ def quantize_weights(
 
 
 def tensor_quality(ratios: dict[str, float], asked: ConvertOptions) -> Quality:
-    floor = limits.MIN_SNR_DB["int8"] if asked.min_snr is None else asked.min_snr
+    floor = Policy(floors=asked.floors).floor(limits.SNR, "int8")
     worst = sorted(ratios, key=ratios.__getitem__)
     measured_on = f"the worst tensor, {worst[0]}. With --model, the outputs are measured"
     quality = Quality(ratios[worst[0]], floor, measured_on, tensor_snr_db=ratios)

@@ -9,9 +9,9 @@ from torch import nn
 from zoo.models.batch import Batch
 from zoo.tasks.base import Samples, Task
 from zoo.tasks.media.images import Images
-from zoo.validate.runtimes.base import Setup
-from zoo.validate.runtimes.borrowing import starting_weights
-from zoo.validate.runtimes.eager import EagerRuntime
+from zoo.validate.backends.module.eager import EagerRuntime
+from zoo.validate.backends.module.state import starting_weights
+from zoo.validate.core.runtime import Setup
 
 
 def topped_up(task: Task, own: Samples) -> Samples:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from zoo.pipeline.jobs import Result
-from zoo.validate.reports.report import FAILED, FLOORED, NOT_RUN, show
+from zoo.validate.core.report import FLOORED, GAPS, PASSED, show
 
 _GROWTH = 3  # Honest errors vary by less than this from one machine to the next.
 _NEGLIGIBLE = 0.05  # of the limit
@@ -39,10 +39,10 @@ def _changes(old: Result, new: Result) -> Iterator[str]:
     before = {(check["stage"], check["name"]): check for check in old["checks"]}
     for check in new["checks"]:
         name, earlier = f"{check['stage']} {check['name']}", before.get((check["stage"], check["name"]))
-        if earlier is None or earlier["status"] == NOT_RUN:
+        if earlier is None or earlier["status"] in GAPS:
             continue
         was, now, unit = earlier["error"], check["error"], check["unit"]
-        if check["status"] != earlier["status"] and earlier["status"] != FAILED:
+        if check["status"] != earlier["status"] and earlier["status"] == PASSED:
             yield f"{name} passed, and is now {check['status']}"
         elif was is not None and now is not None:
             grew = (

@@ -85,7 +85,7 @@ class GpuPool:
 def visible_gpus() -> list[str]:
     if not shutil.which("nvidia-smi"):
         return []
-    import torch
+    from zoo.validate.devices.accelerators import gpu_count
 
     listed = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name.strip()]
-    return [listed[index] if listed else str(index) for index in range(torch.cuda.device_count())]
+    return [listed[index] if listed else str(index) for index in range(gpu_count())]

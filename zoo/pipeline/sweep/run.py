@@ -83,6 +83,6 @@ def _read_saved(path: Path) -> Result | None:
     """What can't be read is run again."""
     try:
         saved = json.loads(path.read_bytes())
-        return dict(saved["result"]) if saved["version"] == files.VERSION else None
+        return files.migrated(saved["result"]) if saved["version"] <= files.VERSION else None
     except (OSError, ValueError, KeyError, TypeError):
         return None

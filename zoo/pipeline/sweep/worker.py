@@ -96,7 +96,7 @@ def identify(job: Job, given: Mapping[str, list[Path]] | None = None) -> str:
 def _built(name: str, options: Mapping[str, Any]) -> tuple[str, str, str]:
     from zoo.models.build import build
     from zoo.models.torch_state import from_torch
-    from zoo.validate.runtimes.borrowing import starting_weights
+    from zoo.validate.backends.module.state import starting_weights
 
     keys = (
         "model_args",

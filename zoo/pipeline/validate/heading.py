@@ -1,27 +1,27 @@
 """The part of a report that says what was judged, and where."""
 
 from zoo.models.build import Model
-from zoo.validate import devices
-from zoo.validate.case import Case
-from zoo.validate.reports.report import Report
+from zoo.validate.core.report import Report
+from zoo.validate.devices import accelerators, flags
+from zoo.validate.measure.case import Case
+from zoo.validate.policy.records import Record
 
 
-def heading_of(reference: Model, case: Case, environment: dict[str, object] | None = None) -> Report:
+def heading_of(
+    model: Model, case: Case, record: Record, algorithms: str, environment: dict[str, object] | None = None
+) -> Report:
     """`environment` is that of another machine, whose run is judged here."""
-    runtime, options, batch = case.candidate.runtime, case.options, case.batch
-    report = Report(reference.record.name, reference.weights, case.candidate.label, str(runtime.device))
-    report.precision, report.executor, report.algorithms = runtime.precision, runtime.executor, options.algorithms
-    report.batch = f"{batch.shape.replace(';', ' and ')} ({batch.kind})"
-    report.mapping, report.tolerances_detail = reference.mapping, case.record.detail
-    if "training" in options.checks and not (case.why_not("training") or runtime.why_no_update):
-        report.optimizer = str(case.setup("training").optimizer)
-    report.notes += filter(None, [case.record.note])
-    report.task = case.task.name
-    if case.samples and "inference" in options.checks:
+    runtime, batch = case.candidate.runtime, case.batch
+    report = Report(model.record.name, model.weights, case.candidate.label, str(runtime.device))
+    report.precision, report.executor, report.algorithms = runtime.precision, runtime.executor, algorithms
+    report.batch, report.task = f"{batch.shape.replace(';', ' and ')} ({batch.kind})", case.task.name
+    report.mapping, report.tolerances_detail, report.optimizer = model.mapping, record.detail, str(case.optimizer)
+    report.notes += filter(None, [record.note])
+    if case.samples and "inference" in case.plan.stages:
         report.notes.append(f"quality is measured on {case.samples.description}")
-    if environment is not None:
-        report.environment = environment
-        return report
-    with devices.arithmetic(runtime.device, runtime.precision, options.algorithms) as flags:
-        report.environment = devices.environment(runtime.device) | (flags if runtime.device.type == "cuda" else {})
+    if environment is None:
+        with flags.arithmetic(runtime.device, runtime.precision, algorithms) as read_back:
+            environment = accelerators.environment(runtime.device)
+            environment |= read_back if accelerators.is_gpu(runtime.device) else {}
+    report.environment = environment
     return report

@@ -1,64 +1,72 @@
 """Finds the record that a case is judged by, and makes one with `--record`."""
 
 import datetime
-from collections.abc import Callable
-from contextlib import closing
 from dataclasses import replace
 
 from zoo.checkpoints.checkpoint import listing
 from zoo.errors import warn
 from zoo.models import registry
-from zoo.models.batch import Batch
-from zoo.models.build import Model
-from zoo.pipeline.validate.elsewhere import digest_of, saved_if_asked
+from zoo.options import ValidateOptions
+from zoo.pipeline.validate.cases import batch_for
 from zoo.pipeline.validate.heading import heading_of
-from zoo.validate.case import Case
-from zoo.validate.metrics import Explained
+from zoo.pipeline.validate.saving import digest_of, saved_if_asked
+from zoo.validate.core.report import Report
+from zoo.validate.core.subject import Subject
+from zoo.validate.devices.accelerators import is_gpu
+from zoo.validate.engine.run import Outcome, validate
+from zoo.validate.measure.case import Case
 from zoo.validate.policy import limits, records
-from zoo.validate.policy.records import Place, Record
-from zoo.validate.procedure import Outcome, conduct
-from zoo.validate.reports.report import Report
+from zoo.validate.policy.judge import Policy
+from zoo.validate.policy.records import Lost, Place, Record
 
 RECORDED_SEEDS = 3
 
 
-def find(reference: Model, case: Case) -> Record:
-    names = registry.record_names(reference.record)
-    missing = records.warn_of_missing([names], case.options.tolerances, case.options.strict)
-    if (found := _applying(reference, case)).is_for_other_weights:
+def find(reference: Subject, case: Case, asked: ValidateOptions) -> Record:
+    names = registry.record_names(reference.model.record)
+    missing = records.warn_of_missing([names], asked.tolerances, asked.strict)
+    if (found := _applying(names, case, asked)).is_for_other_weights:
         warn(str(found.note))
-    return replace(found, note="; ".join(filter(None, (missing, found.note))) or None)
+    moved = [
+        key for key, one in found.limits.items() if limits.of(key.split(".")[1], found.arithmetic).clamped(one) != one
+    ]
+    clamped = f"the recorded limit of {listing(moved)} is outside the range that a record may set" * bool(moved)
+    return replace(found, note="; ".join(filter(None, (missing, found.note, clamped))) or None)
 
 
-def _applying(reference: Model, case: Case) -> Record:
+def _applying(names: list[str], case: Case, asked: ValidateOptions) -> Record:
     why_not = (
-        "records are for one step of the model's own code" * (case.candidate.is_port or case.options.steps > 1)
-        or "records are for all outputs" * bool(case.options.output)
+        "records are for one step of the model's own code" * (case.candidate.is_port or asked.steps > 1)
+        or "records are for all outputs" * bool(asked.output)
         or "the candidate is rounded, so floors judge how much it loses" * bool(case.rounding)
     )
-    if why_not and case.candidate.runtime.device.type == "cpu":
+    if why_not and not is_gpu(case.candidate.runtime.device):
         return Record(detail=why_not)
-    found = records.find(registry.record_names(reference.record), _conditions(case), case.options.tolerances)
-    if why_not:
-        return Record(accepted=found.accepted, detail=why_not)
-    bounds = limits.BY_PRECISION[case.candidate.runtime.precision]
-    if moved := [key for key, limit in found.limits.items() if bounds.bounded(key.split(".")[1], limit) != limit]:
-        return replace(
-            found, note=found.note or f"the floor or ceiling replaces the recorded limit of {listing(moved)}"
-        )
-    return found
+    found = records.find(names, _conditions(case, asked), asked.tolerances)
+    return Record(accepted=found.accepted, detail=why_not) if why_not else found
 
 
-def record(reference: Model, first: Case, batch_for: Callable[[int], Batch]) -> Report:
+def record(reference: Subject, first: Case, policy: Policy, asked: ValidateOptions) -> Report:
     """Every seed must pass by the derived limits, so that a record can't bless a broken run."""
     worst: dict[str, float] = {}
-    losses: dict[Place, Explained] = {}
+    losses: dict[Place, Lost] = {}
     reports = []
+
+    def attempt(case: Case) -> Outcome:
+        own = Record(
+            accepted=records.accepted_limits(losses), detail="a run that is being recorded is not judged by a record"
+        )
+        return validate(case, replace(policy, record=own), heading_of(reference.model, case, own, asked.algorithms))
+
     for seed in range(first.seed, first.seed + RECORDED_SEEDS):
-        options = first.options if seed == first.seed else replace(first.options, save_run=None, expect=None)
-        case = replace(first, batch=batch_for(seed), seed=seed, options=options)
-        outcome = _accepting_the_library(reference, case, losses)
-        reports.append(saved_if_asked(case, outcome))
+        plan = first.plan if seed == first.seed else replace(first.plan, expected=None, keeps_updates=False)
+        outcome = attempt(
+            case := replace(first, batch=batch_for(first.task, replace(asked, seed=seed)), plan=plan, seed=seed)
+        )
+        lost = {place: one for verdict in outcome.verdicts.values() for place, one in verdict.library_losses.items()}
+        losses |= {place: max(one, losses.get(place, one)) for place, one in lost.items()}
+        outcome = attempt(case) if lost and not outcome.report.passed else outcome
+        reports.append(saved_if_asked(outcome, asked) if plan.keeps_updates else outcome.report)
         if not reports[-1].passed:
             reports[-1].notes.append(f"nothing was recorded: the run with seed {seed} did not pass")
             return reports[-1]
@@ -67,30 +75,22 @@ def record(reference: Model, first: Case, batch_for: Callable[[int], Batch]) -> 
                 worst[row.key] = max(worst.get(row.key, 0.0), row.error)
     found = reports[0].environment
     measured = {"date": datetime.date.today().isoformat(), "hardware": found.get("gpu", found["cpu"])}
-    measured |= {"weights": reference.weights, "seeds": RECORDED_SEEDS}
+    measured |= {"weights": reference.model.weights, "seeds": RECORDED_SEEDS}
     measured |= {name: found[name] for name in ("torch", "cuda", "cudnn", "driver") if found.get(name)}
-    entry = records.accepting(records.new_entry(_conditions(first), worst, measured), losses)
-    reports[0].written.append(str(records.add(reference.record.name, entry, first.options.tolerances)))
+    entry = records.accepting(records.new_entry(_conditions(first, asked), worst, measured), losses)
+    reports[0].written.append(str(records.add(reference.model.record.name, entry, asked.tolerances)))
     return reports[0]
 
 
-def _accepting_the_library(reference: Model, case: Case, losses: dict[Place, Explained]) -> Outcome:
-    """Adds to `losses` what the library's algorithms cost on this batch."""
-
-    def attempt() -> Outcome:
-        detail = "a run that is being recorded is not judged by a record"
-        with closing(replace(case, record=Record(accepted=records.accepted_limits(losses), detail=detail))) as judged:
-            return conduct(judged, heading_of(reference, judged))
-
-    outcome = attempt()
-    found = {place: error for verdict in outcome.verdicts.values() for place, error in verdict.library_losses.items()}
-    losses |= {place: max(error, losses.get(place, error)) for place, error in found.items()}
-    return attempt() if found and not outcome.report.passed else outcome
-
-
-def _conditions(case: Case) -> records.Conditions:
-    runtime, options = case.candidate.runtime, case.options
+def _conditions(case: Case, asked: ValidateOptions) -> records.Conditions:
+    runtime = case.candidate.runtime
     return records.Conditions(
-        *(digest_of(case.weights), runtime.device.type, runtime.precision, runtime.executor, options.algorithms),
-        *(case.batch.shape, case.batch.kind, options.freeze_norm),
+        *(
+            digest_of(case.reference.weights),
+            runtime.device.type,
+            runtime.precision,
+            runtime.executor,
+            asked.algorithms,
+        ),
+        *(case.batch.shape, case.batch.kind, asked.freeze_norm),
     )

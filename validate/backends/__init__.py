@@ -1,0 +1,1 @@
+"""A package for each kind of subject, found through `table.py`."""

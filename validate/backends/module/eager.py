@@ -1,0 +1,397 @@
+"""Runs a module eagerly. The CPU and CUDA share this code, and so do the candidate and the float64 reference."""
+
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import replace
+from functools import partial
+from itertools import combinations
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from zoo.errors import BadInput, ZooError, blaming, brief, of_the_machine
+from zoo.models.batch import Batch, argument_names, named_outputs, takes_any_keyword
+from zoo.models.stored import is_large, stands_for_float32
+from zoo.tasks.decoding import Generated, ModuleDecoder
+from zoo.validate.backends.module.capture import Call, Capture, backward
+from zoo.validate.backends.module.interception import (
+    Gathering,
+    Interceptor,
+    Widening,
+    by_layer,
+    noting_padding,
+    tracking_scope,
+)
+from zoo.validate.backends.module.on_demand import OnDemand
+from zoo.validate.backends.module.pairing import Pairing
+from zoo.validate.backends.module.state import borrowed, float_types_of, placed, tensors_of, train_without_chance
+from zoo.validate.backends.module.workarounds import Workarounds
+from zoo.validate.core import metrics
+from zoo.validate.core.decisions import Decision, Recorder, Replayer
+from zoo.validate.core.optimizers import step_from
+from zoo.validate.core.runtime import (
+    HALVES,
+    Observation,
+    RunFailed,
+    Runtime,
+    Setup,
+    Steps,
+    Tensors,
+    Watch,
+    Work,
+    merged,
+    widened,
+)
+from zoo.validate.core.spilling import HEAVY, budget_for, return_free_memory
+from zoo.validate.core.values import OtherValues
+from zoo.validate.devices import accelerators, flags
+
+OptimizerFactory = Callable[[nn.Module], torch.optim.Optimizer]
+
+
+class EagerRuntime(Runtime):
+    """With no `dtype`, each tensor keeps its own type."""
+
+    why_no_layers: str | None = None
+    is_baseline = True
+
+    def __init__(
+        self,
+        module: nn.Module,
+        device: torch.device = accelerators.CPU,
+        precision: str = "fp32",
+        algorithms: str = "reproducible",
+        pairing: Pairing | None = None,
+        make_optimizer: OptimizerFactory | None = None,
+        dtype: torch.dtype | None = None,
+        without: tuple[str, ...] = (),
+    ) -> None:
+        super().__init__()
+        self.module, self.device, self.precision, self.algorithms = module, device, precision, algorithms
+        self.pairing = pairing or Pairing({name: name for name, _ in module.named_modules()})
+        self.make_optimizer, self.without = make_optimizer, without
+        self.dtype = dtype = dtype or (torch.float32 if stands_for_float32(module) else None)
+        self.on_demand: OnDemand | None = None  # while it is prepared so
+        self._watched_gradients: MutableMapping[str, torch.Tensor] = WeakValueDictionary()
+        self.is_baseline &= device.type == "cpu"
+        self.why_no_generation = None if self.executor == "eager" else f"{self.executor} is given only the one batch"
+        own = float_types_of(module)
+        types = {dtype} if dtype else own or {torch.float32}
+        self.stored_type = next((half for half in HALVES.values() if half in types), None)
+        self.workarounds = Workarounds(sorted(types, key=lambda kind: (kind != torch.float32, str(kind))))
+        self.widening = None  # Its code may name the types that its weights had.
+        narrow = (*own.intersection(HALVES.values()), *[torch.float32] * (dtype == torch.float64))
+        if dtype and narrow and not self.stored_type:
+            self.widening = Widening(dtype, narrow)
+
+    @property
+    def arithmetic(self) -> str:
+        halves = (name for name, half in HALVES.items() if self.precision == name or self.stored_type == half)
+        return next(halves, self.precision)
+
+    def why_not(self, stage: str) -> str | None:
+        return None
+
+    def float_copy(self) -> Runtime | None:
+        return self._another(torch.float32, self.without) if self.stored_type else None
+
+    def without_library_kernels(self) -> Iterator[tuple[str, Runtime]]:
+        if not accelerators.is_gpu(self.device):
+            return
+        is_fused = any(isinstance(layer, nn.TransformerEncoderLayer) for layer in self.module.modules())
+        suspects = [*[flags.FUSED_ENCODER] * is_fused, flags.CUDNN]
+        for count in range(1, len(suspects) + 1):
+            for kernels in combinations(suspects, count):
+                yield " and ".join(kernels), self._another(self.dtype, kernels)
+
+    def forward(self, batch: Batch, setup: Setup, recorder: Recorder | None) -> Any:
+        """What an executor overrides. With no recorder, nothing is watched."""
+        with self.intercepting(setup, recorder):
+            return batch.feed(self.module)
+
+    def run(self, setup: Setup) -> Observation:
+        return self._adapting(setup, lambda: self._run(setup, (), None)).observation
+
+    def watch(self, setup: Setup, layers: Collection[str] = ()) -> Watch | None:
+        return self._adapting(setup, lambda: self._run(replace(setup, optimizer=None), layers, Recorder()))
+
+    def replay(
+        self, setup: Setup, decisions: Sequence[list[Decision]], flip_limit: float, replicas: int = 1
+    ) -> Observation:
+        """Follow a candidate's decisions, with the batch shared out as it was among the candidate's replicas."""
+
+        def follow(shard: Setup, made: list[Decision]) -> Watch:
+            replayer = Replayer(made, flip_limit)
+            seen = self._run(replace(shard, optimizer=None), (), replayer).observation
+            return Watch(replace(seen, flips=replayer.flips, open_ties=replayer.open_ties, decisions=[]))
+
+        runs = []
+        for at, shard in enumerate(setup.shards(replicas) if replicas > 1 else [setup]):
+            runs.append(self._adapting(shard, partial(follow, shard, decisions[at] if decisions else [])).observation)
+        return merged(runs)
+
+    def generate(self, setup: Setup, source: Batch | None, work: Work, decided: Steps | None = None) -> Generated:
+        def call(batch: Batch) -> Any:
+            tensors = {name: held for name, held in batch.inputs.items() if isinstance(held, torch.Tensor)}
+            inputs = batch.inputs | self.workarounds.placed(Batch(tensors, 0), self.device, False).inputs
+            if decided is None:
+                return self.forward(Batch(inputs, 0), setup, None)
+            decided.append((recorder := Recorder()).made)
+            return self.forward(Batch(inputs, 0), setup, recorder)
+
+        with self._blamed([], None), self.prepared(setup, sparing=True), self.autocast():
+            return work(ModuleDecoder(self.module, source, call))
+
+    def takes(self, batch: Batch) -> bool:
+        named = list(batch.inputs)[batch.positional :]
+        return takes_any_keyword(self.module) or set(named) <= set(argument_names(self.module))
+
+    def probe(self, setup: Setup, inputs: Mapping[str, torch.Tensor]) -> Tensors:
+        outputs = {}
+        with self.prepared(setup, sparing=True), torch.no_grad(), self.widening_on_demand():
+            for name, given in inputs.items():
+                # A layer that needs more than one tensor is judged on the batch alone.
+                with suppress(BadInput), blaming(name):
+                    layer = self.module.get_submodule(self.pairing.modules[name])
+                    outputs[name] = _kept(layer(placed(given, self.device, self.workarounds.input_types[0])))
+        return outputs
+
+    @contextmanager
+    def repeating(self, setup: Setup) -> Iterator[Callable[[], object]]:
+        self.workarounds.lenient = True
+        if self.workarounds.alternatives(setup.batch, self.device):
+            self.run(setup)
+        with self.prepared(setup), self._blamed([], None):
+            batch = self.workarounds.placed(setup.batch, self.device, self.channels_last)
+            optimizer = self._optimizer(setup)
+
+            def work() -> None:
+                with self.autocast():
+                    result = self.forward(batch, setup, None)
+                if setup.objective and optimizer and (loss := setup.objective(result, batch.labels)) is not None:
+                    backward(loss)
+                    optimizer.step()
+                    optimizer.zero_grad()
+                accelerators.api_of(self.device).synchronize(self.device)
+
+            yield work
+
+    @contextmanager
+    def prepared(self, setup: Setup, sparing: bool = False) -> Iterator[None]:
+        """The module holds the setup's weights and is in its mode. All is undone afterwards.
+
+        `sparing` leaves large weights where they are, for a caller that runs it under `intercepting`.
+        """
+        own_names = {public: own for own, public in self.pairing.tensors.items()}
+        weights = {own_names.get(name, name): tensor for name, tensor in setup.weights.items()}
+        with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(torch.autocast(self.device.type, enabled=False))
+            stack.enter_context(
+                flags.arithmetic(self.device, self.precision, self.algorithms, self.workarounds.lenient)
+            )
+            stack.enter_context(flags.without(self.without))
+            stack.enter_context(accelerators.seeded(self.device, setup.seed))
+            wide = torch.promote_types(self.workarounds.input_types[0], torch.float32)
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(wide)
+            stack.enter_context(torch.set_grad_enabled(setup.objective is not None))
+            in_place = sparing and self.executor == "eager" and self.device.type == "cpu" and not self.channels_last
+            in_place &= not (setup.objective and setup.objective.custom)  # A user's loss may do anything to them.
+            on_demand = in_place and self._may_widen_on_demand(setup) and not self.workarounds.copies_weights
+            narrow = stack.enter_context(
+                borrowed(self.module, weights, self.device, self.dtype, self.channels_last, in_place, on_demand)
+            )
+            stack.callback(setattr, self, "on_demand", None)
+            self.on_demand = OnDemand(narrow, wide) if narrow else None
+            if not setup.objective:
+                self.module.eval()
+            else:
+                train_without_chance(self.module, setup.freeze_norm)
+                if isinstance(setup.objective.custom, nn.Module):
+                    stack.enter_context(borrowed(setup.objective.custom, {}, self.device, wide))
+            yield
+
+    @contextmanager
+    def intercepting(self, setup: Setup, recorder: Recorder | None) -> Iterator[None]:
+        training = setup.objective is not None
+        interceptor = Interceptor(training, recorder, self.widening)
+        with ExitStack() as stack:
+            if recorder:
+                stack.enter_context(tracking_scope(self._hookable(), recorder))
+            if recorder or self.workarounds.tamed or self.widening:
+                stack.enter_context(interceptor)
+            stack.enter_context(self.widening_on_demand())
+            yield
+        self.workarounds.tamed |= interceptor.met_chance
+
+    def widening_on_demand(self) -> AbstractContextManager[None]:
+        return self.on_demand.active() if self.on_demand else nullcontext()
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        dtype = HALVES.get(self.precision)
+        return torch.autocast(self.device.type, dtype, enabled=dtype is not None, cache_enabled=False)
+
+    def overflowed(self, gradients: Tensors) -> bool:
+        return self.arithmetic == "fp16" and not all(map(metrics.is_finite, gradients.values()))
+
+    def _may_widen_on_demand(self, setup: Setup) -> bool:
+        """A candidate that trains needs weights of its own type, to update and to watch."""
+        return self.dtype == torch.float64 or (self.dtype == torch.float32 and not setup.objective)
+
+    def _another(self, dtype: torch.dtype | None, without: tuple[str, ...]) -> "EagerRuntime":
+        settings = self.device, self.precision, self.algorithms, self.pairing, self.make_optimizer
+        return type(self)(self.module, *settings, dtype, without)
+
+    def _adapting(self, setup: Setup, attempt: Callable[[], Watch]) -> Watch:
+        """Where no workaround helps, it raises the first failure that is no matter of determinism."""
+        first, failures = self.workarounds, []
+        on_demand = self._may_widen_on_demand(setup) and any(map(is_large, self.module.parameters()))
+        for self.workarounds in (first, *first.alternatives(setup.batch, self.device, on_demand)):  # noqa: B020
+            try:
+                seen = attempt()
+            except RunFailed as failure:
+                failures.append((self.workarounds.lenient and self.workarounds.copies_weights >= on_demand, failure))
+                continue
+            finite = all(map(metrics.is_finite, seen.observation.loss.values()))
+            while finite and self.overflowed(seen.observation.gradients) and self.workarounds.lower_loss_scale():
+                seen = attempt()
+            return seen
+        self.workarounds = first
+        raise next(failure for lenient, failure in failures if lenient)
+
+    def _run(self, setup: Setup, layers: Collection[str], recorder: Recorder | None) -> Watch:
+        names = self.pairing.tensors
+        count = sum(held.numel() for held in setup.weights.values())
+        if count >= HEAVY:
+            return_free_memory()
+        capture = Capture(recorder or Recorder(), names, tensors_of(self.module), budget_for(setup.stage, count))
+        watched = {
+            name: (self.pairing.modules[name], layer) for name, layer in self._hookable().items() if name in layers
+        }
+        with self._blamed(capture.calls, recorder), self.prepared(setup, sparing=True):
+            leaves = self.workarounds.placed(setup.batch, self.device, self.channels_last)
+            sources = {f"input:{name}": leaf for name, leaf in leaves.tensors.items() if _is_differentiable(leaf)}
+            for leaf in sources.values():
+                leaf.requires_grad_(setup.objective is not None)
+            batch = replace(leaves, inputs=tree_map_only(torch.Tensor, torch.clone, leaves.inputs))
+            with (
+                capture.watching(watched),
+                noting_padding(self.module.modules() if layers else ()) as kept,
+                self.autocast(),
+                self._showing_progress(setup, recorder),
+            ):
+                result = self.forward(batch, setup, recorder)
+            others = OtherValues("" if isinstance(result, Mapping) else "output", result)
+            seen = Observation(_all_kept(named_outputs(result)), _all_kept(others.found), others.opaque)
+            seen = replace(seen, decisions=[recorder.made] if recorder else [], kept=next(iter(kept), None))
+            if setup.objective:
+                with Gathering(self.device) if setup.objective.custom else nullcontext():
+                    loss = setup.objective(result, batch.labels, setup.batch.kept)
+                del result
+                seen = self._trained(seen, setup, loss, capture, sources)
+                if recorder:
+                    self._watched_gradients = WeakValueDictionary(seen.gradients)
+        return Watch(seen, capture.calls, channels_last=capture.channels_last)
+
+    def _trained(
+        self, seen: Observation, setup: Setup, loss: torch.Tensor | None, capture: Capture, inputs: Tensors
+    ) -> Observation:
+        names = self.pairing.tensors
+        parameters: Tensors = {names.get(name, name): held for name, held in self.module.named_parameters()}
+        scale = self.workarounds.loss_scale if self.arithmetic == "fp16" else 1.0
+        if loss is not None and loss.requires_grad:
+            if capture.calls:
+                capture.watch_backward(loss)
+            backward(loss.to(torch.promote_types(loss.dtype, torch.float32)) * scale)
+            capture.finish_backward()
+        found = {name: held.grad for name, held in (inputs | parameters).items() if held.grad is not None}
+        optimizer = self._optimizer(setup)
+        is_plain_sgd = not self.make_optimizer and setup.optimizer and set(setup.optimizer.arguments) == {"lr"}
+        gradients = {}
+        for name in list(found):  # No gradient is held twice, unless the optimizer may change it.
+            gradients[name] = gradient = _kept(found[name], copy=scale != 1 or bool(optimizer and not is_plain_sgd))
+            if scale != 1:
+                gradients[name] = widened(gradient).div_(scale)
+                found[name] = found[name].div_(scale) if optimizer else gradient
+            elif metrics.same_bits(watched := self._watched_gradients.get(name), gradient) and watched is not None:
+                if name in parameters and not found[name].is_sparse and gradient.data_ptr() == found[name].data_ptr():
+                    parameters[name].grad = found[name] = watched
+                gradients[name] = watched
+        buffers = {names.get(name, name): _kept(held) for name, held in self.module.named_buffers()}
+        seen = replace(seen, loss={} if loss is None else {"loss": _kept(loss)}, gradients=gradients, buffers=buffers)
+        if not optimizer:
+            return seen
+        for name, held in parameters.items():
+            if is_large(held) and held.data_ptr() == setup.weights.get(name, held).data_ptr():
+                held.data = held.data.clone()  # It was the caller's own until now.
+        factor = setup.optimizer.gamma**setup.steps_done if setup.optimizer else 1.0
+        state = step_from(optimizer, parameters, setup.optimizer_state, factor)
+        return replace(seen, optimizer_state=state, updated={name: p.detach().cpu() for name, p in parameters.items()})
+
+    def _showing_progress(self, setup: Setup, recorder: Recorder | None) -> AbstractContextManager[None]:
+        """A hook can switch a fused path off, so a plain run gets none unless its weights are widened on demand."""
+        if not (recorder or self.on_demand) or self.executor != "eager":
+            return nullcontext()
+        how = "the reference" if self.dtype == torch.float64 else "watching" if recorder else "running"
+        return by_layer(f"{setup.stage}: {how}", self._hookable().values())
+
+    def _hookable(self) -> dict[str, nn.Module]:
+        """By the reference's names. TorchScript modules take no hooks."""
+        own = {
+            name: layer for name, layer in self.module.named_modules() if not isinstance(layer, torch.jit.ScriptModule)
+        }
+        return {name: own[own_name] for name, own_name in self.pairing.modules.items() if own_name in own}
+
+    def _optimizer(self, setup: Setup) -> torch.optim.Optimizer | None:
+        trained = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
+        if setup.optimizer is None or not trained:
+            return None
+        return self.make_optimizer(self.module) if self.make_optimizer else setup.optimizer.build(trained)
+
+    @contextmanager
+    def _blamed(self, calls: list[Call], recorder: Recorder | None) -> Iterator[None]:
+        where = "the GPU" if accelerators.is_gpu(self.device) else "the CPU"
+        try:
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("ignore")
+                warnings.filterwarnings("always", ".*(does not have a deterministic|non-?deterministic)")
+                yield
+        except ZooError:
+            raise
+        except Exception as error:
+            if unavailable := of_the_machine(error):
+                raise type(unavailable)(f"on {where}: {unavailable}") from error
+            scope = recorder.scope if recorder else ""
+            how = "in float64" if self.dtype == torch.float64 else f"under {self.executor} on {where}"
+            raise RunFailed(f"fails {how}{f', in {scope}' if scope else ''}: {brief(error)}", calls, scope) from error
+        for warning in caught:
+            self.note(f"no deterministic kernel: {str(warning.message).split(' does not')[0][:100]}")
+
+
+class ChannelsLastRuntime(EagerRuntime):
+    executor = "channels-last"
+    channels_last = True
+
+    def forward(self, batch: Batch, setup: Setup, recorder: Recorder | None) -> Any:
+        if all(held.ndim != 4 for held in (*batch.tensors.values(), *setup.weights.values())):
+            self.note("no input or weight has four dimensions, so channels-last is the same as eager here")
+        return super().forward(batch, setup, recorder)
+
+
+def _is_differentiable(tensor: torch.Tensor) -> bool:
+    """A float input with infinities is a mask."""
+    return (tensor.is_floating_point() or tensor.is_complex()) and metrics.is_finite(tensor)
+
+
+def _all_kept(tensors: Mapping[str, torch.Tensor]) -> Tensors:
+    return {name: _kept(tensor) for name, tensor in tensors.items()}
+
+
+def _kept(tensor: torch.Tensor, copy: bool = True) -> torch.Tensor:
+    plain = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
+    return plain.to("cpu", copy=copy, memory_format=torch.contiguous_format).contiguous()

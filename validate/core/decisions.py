@@ -1,0 +1,196 @@
+"""The choices inside a model that rounding can flip: which side of a kink, and which elements win a pool or a top-k.
+
+One flip reroutes a gradient, so the reference replays the candidate's choices, and the flips are judged apart.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+_FIXED_KINKS = {
+    **dict.fromkeys(("relu", "leaky_relu", "prelu", "rrelu", "elu", "selu", "abs"), (0,)),
+    "relu6": (0, 6),
+    "hardswish": (-3, 3),
+    "hardsigmoid": (-3, 3),
+}
+# The arguments after the input, with their defaults.
+_GIVEN_KINKS: dict[str, dict[str, float | None]] = {
+    "hardtanh": {"min_val": -1, "max_val": 1},
+    **{name: {"min": None, "max": None} for name in ("clamp", "clip")},
+    "clamp_min": {"min": None},
+    "clamp_max": {"max": None},
+    "threshold": {"threshold": None},
+    **{name: {"other": None} for name in ("gt", "ge", "lt", "le")},
+}
+POOLS = {f"{kind}max_pool{rank}d": rank for kind in ("", "adaptive_") for rank in (1, 2, 3)}
+_SAME_DECISION = 0.1  # With a larger share of choices differing, it is another decision and not a flip.
+_NEAR_TIE = 1e-5
+TOP_K = "topk"  # A router's choice of experts changes the outputs too, so it is followed in inference as well.
+ANY = -1  # among a router's choices, for a token that does not count
+SLOPE = "slope"  # the kind of decision that says how much steeper the candidate is where an input is on a kink
+
+
+@dataclass
+class Decision:
+    scope: str  # the module that made it
+    kind: str
+    choices: torch.Tensor  # the sign of input minus kink, or the index of each winner
+
+
+def operator_name(function: Any) -> str:
+    """The same for F.relu, Tensor.relu_ and aten.relu.default."""
+    name = function if isinstance(function, str) else getattr(function, "__name__", "")
+    return name.partition(".")[0].strip("_").removesuffix("_with_indices")
+
+
+def kinks(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[float]:
+    found: Iterable[Any] = _FIXED_KINKS.get(name, ())
+    if name in _GIVEN_KINKS:
+        defaults = _GIVEN_KINKS[name]
+        given = {**defaults, **dict(zip(defaults, args[1:], strict=False)), **kwargs}
+        found = (given[key] for key in defaults)
+    return [float(kink) for kink in found if isinstance(kink, int | float) and math.isfinite(kink)]
+
+
+def sides(values: torch.Tensor, kink: float) -> torch.Tensor:
+    values = values.detach()
+    # Inductor in torch 2.11 can't view a bool as another type.
+    return (values > kink).to(torch.int8).sub_((values < kink).to(torch.int8))
+
+
+def winners(name: str, values: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    indices: torch.Tensor = getattr(functional, name + "_with_indices")(values.detach(), *args, **kwargs)[1]
+    return indices
+
+
+class Recorder:
+    def __init__(self) -> None:
+        self.scope = ""
+        self.made: list[Decision] = []
+
+    def decide(self, name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        for kink in kinks(name, args, kwargs):
+            self.add(f"kink {kink:g}", sides(args[0], kink))
+        if name in POOLS:
+            self.add(name, winners(name, *args, **kwargs))
+        result = function(*args, **kwargs)
+        if name == TOP_K:
+            self.add(name, result[1].clone())
+        return result
+
+    def add(self, kind: str, choices: torch.Tensor) -> None:
+        self.made.append(Decision(self.scope, kind, choices.cpu()))
+
+
+class Replayer(Recorder):
+    """`made` holds the decisions that had no recorded counterpart. With `only_ties`, far flips are not followed."""
+
+    def __init__(self, recorded: Iterable[Decision], flip_limit: float, only_ties: bool = False) -> None:
+        super().__init__()
+        self.flip_limit, self.only_ties = flip_limit, only_ties
+        self.flips: dict[str, float] = {}  # by module: the distance of its farthest flip from a tie
+        self.open_ties: list[str] = []  # modules with near ties that could not be replayed
+        self.kinks_met: set[float] = set()
+        self.pooled = False
+        self.unused: dict[tuple[str, torch.Size], list[Decision]] = {}
+        for decision in recorded:
+            self.unused.setdefault((decision.kind, decision.choices.shape), []).append(decision)
+
+    def decide(self, name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if name == TOP_K:
+            return self._follow_ranks(function, args, kwargs)
+        for kink in (found := kinks(name, args, kwargs)):
+            self._follow_sides(args[0].data, kink)
+        if name not in POOLS:
+            steeper = self._slopes_on_kinks(args[0], found) if found else None
+            result = function(*args, **kwargs)
+            return result if steeper is None or not result.is_floating_point() else result + steeper
+        self.pooled = True
+        own, flat = winners(name, *args, **kwargs), args[0].flatten(-POOLS[name])
+
+        def values_of(indices: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+            return source.gather(-1, indices.flatten(-POOLS[name]).clamp(0, flat.shape[-1] - 1)).view(own.shape)
+
+        best = values_of(own, flat.detach())
+        chosen = self._counterpart(name, own, args[0], lambda theirs: best - values_of(theirs, flat.detach()))
+        if chosen is None:
+            self.open_ties.append(self.scope)
+            return function(*args, **kwargs)
+        with_indices = kwargs.get("return_indices") or "with_indices" in getattr(function, "__name__", "")
+        return (values_of(chosen, flat), chosen) if with_indices else values_of(chosen, flat)
+
+    def _follow_ranks(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        result, given = function(*args, **kwargs), dict(zip(("k", "dim", "largest", "sorted"), args[1:], strict=False))
+        given |= kwargs
+        scores, axis = args[0].detach(), given.get("dim", -1)
+
+        def distances(theirs: torch.Tensor) -> torch.Tensor:
+            sides = result[0].detach(), scores.gather(axis, theirs.clamp(0, scores.shape[axis] - 1))
+            ours, others = sides if given.get("sorted", True) else (side.sort(axis)[0] for side in sides)
+            return (ours - others).where(ours != others, 0)
+
+        chosen = self._counterpart(TOP_K, result[1], scores[scores.isfinite()], distances) if scores.ndim else None
+        return result if chosen is None or chosen is result[1] else type(result)((args[0].gather(axis, chosen), chosen))
+
+    def _slopes_on_kinks(self, values: torch.Tensor, found: list[float]) -> torch.Tensor | None:
+        """Zeros, whose gradient adds the candidate's slope: on a tie, relu has 0, maximum 0.5 and clamp 1."""
+        waiting = self.unused.get((SLOPE, values.shape), [])
+        for at, decision in enumerate(waiting):
+            there = values.detach()[decision.choices != 0]
+            if decision.scope == self.scope and torch.isin(there, there.new_tensor(found)).all():
+                return waiting.pop(at).choices.to(values.dtype) * (values - values.detach())
+        return None
+
+    def _follow_sides(self, values: torch.Tensor, kink: float) -> None:
+        """Moves the flipped inputs just across the kink, so that any operator then chooses as the candidate did."""
+        self.kinks_met.add(kink)
+        own = sides(values, kink)
+        flipped: list[torch.Tensor] = []
+
+        def distances(theirs: torch.Tensor) -> torch.Tensor:
+            flipped[:] = [own != theirs]
+            return values[flipped[0]] - kink
+
+        chosen = self._counterpart(f"kink {kink:g}", own, values, distances)
+        if chosen is None:
+            if ((own != 0) & ((values - kink).abs() < _NEAR_TIE * _spread(values))).any():
+                self.open_ties.append(self.scope)
+        elif chosen is not own:
+            step = max(abs(kink) * torch.finfo(values.dtype).eps * 2, 1e-30)
+            values[flipped[0]] = kink + chosen[flipped[0]].to(values.dtype) * step
+
+    def _counterpart(
+        self, kind: str, own: torch.Tensor, values: torch.Tensor, distances: Callable[[torch.Tensor], torch.Tensor]
+    ) -> torch.Tensor | None:
+        """The candidate's choices. A port may decide in a parent or child module, but then only ties may differ."""
+        waiting = self.unused.get((kind, own.shape), [])
+        here = [decision for decision in waiting if decision.scope == self.scope]
+        for decision in here + [other for other in waiting if _nested(other.scope, self.scope)]:
+            choices = decision.choices.where(decision.choices != ANY, own) if kind == TOP_K else decision.choices
+            same = torch.equal(choices, own)
+            apart = own.new_zeros(0) if same else distances(choices).abs()
+            distance = float(apart.max()) / _spread(values) if apart.numel() else 0.0
+            is_flip = decision.scope == self.scope and int(apart.count_nonzero()) <= _SAME_DECISION * own.numel()
+            if distance <= self.flip_limit or is_flip:
+                waiting[:] = [other for other in waiting if other is not decision]
+                self.flips[self.scope] = max(
+                    self.flips.get(self.scope, 0.0), math.inf if distance != distance else distance
+                )
+                follows = distance <= self.flip_limit or not self.only_ties
+                return choices if follows and not same else own
+        self.add(kind, own)
+        return None
+
+
+def _spread(values: torch.Tensor) -> float:
+    spread = float(values.detach().std()) if values.numel() > 1 else 1.0
+    return spread if spread > 0 else 1.0
+
+
+def _nested(first: str, second: str) -> bool:
+    outer, inner = sorted((first, second), key=len)
+    return outer != inner and (not outer or inner.startswith(outer + "."))

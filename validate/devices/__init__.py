@@ -1,0 +1,1 @@
+"""All that zoo knows about accelerators."""

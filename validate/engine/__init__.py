@@ -1,0 +1,1 @@
+"""Takes two subjects through the checks and the policy to a report."""

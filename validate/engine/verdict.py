@@ -1,0 +1,122 @@
+"""Puts one trial through every check and probe, and explains a failure."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+
+from zoo.progress import progress
+from zoo.validate.checks import table
+from zoo.validate.core.findings import Fault, Gap, Item, Measurement
+from zoo.validate.core.report import WHOLE_MODEL, Check, LayerResult, StepResult
+from zoo.validate.core.runtime import Observation, RunFailed, Watch
+from zoo.validate.engine import culprit
+from zoo.validate.measure import deviations
+from zoo.validate.measure.trial import Trial
+from zoo.validate.policy import libraries
+from zoo.validate.policy.judge import Judged, Policy
+from zoo.validate.policy.records import Lost, Place
+from zoo.validate.probes.table import PROBES
+
+
+@dataclass(frozen=True)
+class Verdict:
+    judged: list[Judged]
+    produced: tuple[Item, ...] = ()
+    layers: list[LayerResult] = field(default_factory=list)
+    culprit: str | None = None
+    repeatable: bool | None = None
+    steps: list[StepResult] = field(default_factory=list)
+    run: Observation | None = None  # None where it did not finish
+    watch: Watch | None = None  # with its layers judged, for a saved run
+    library_losses: dict[Place, Lost] = field(default_factory=dict)
+    without_library: "Verdict | None" = None
+
+    @property
+    def rows(self) -> list[Check]:
+        return [row for one in self.judged for row in one.rows]
+
+    @property
+    def failed(self) -> bool:
+        return any(row.fails for row in self.rows)
+
+
+def judge(trial: Trial, policy: Policy) -> Verdict:
+    with progress(f"checking {trial.stage}"):
+        verdict = _checked(trial, policy)
+    if verdict.failed and verdict.run:
+        verdict = _apart_from_the_library(trial, policy, verdict)
+    if verdict.failed and verdict.run:
+        verdict = replace(verdict, culprit=_culprit(trial, verdict), repeatable=_repeats(trial))
+    # Evidence that nobody asked for would keep all the trial's runs in memory.
+    return replace(verdict, judged=list(map(_without_evidence, verdict.judged)))
+
+
+def _checked(trial: Trial, policy: Policy) -> Verdict:
+    try:
+        run = trial.run
+    except RunFailed as failure:
+        return _crashed(trial, policy, failure)
+    watched = trial.watch.observation if trial.watch and trial.watching_changes_it else run
+    watched = replace(watched, decisions=trial.decisions, kept=trial.kept)
+    watch = Watch(watched, [], trial.layers.results, trial.following.channels_last)
+    if trial.stage == "training" and not trial.reference.gradients:
+        gap = Gap.of_check("training", "step", "no output of the model has a gradient", applies=False)
+        return Verdict([policy.judge(gap)], run=run, watch=watch)
+    checks = [*table.OF_A_TRIAL, *PROBES * trial.case.plan.probes]
+    judged = [policy.judge(finding) for check in checks for finding in check(trial)]
+    return Verdict(judged, trial.produced, _with_limits(trial, trial.layers.results, judged), run=run, watch=watch)
+
+
+def _with_limits(trial: Trial, layers: list[LayerResult], judged: Sequence[Judged] = ()) -> list[LayerResult]:
+    limits = {
+        name: limit for one in judged for name, limit in one.limits.items() if one.rows[0].name.startswith("layer")
+    }
+    for layer in layers:
+        layer.limit = limits.get(f"{layer.name}: {layer.tensor}", trial.bounds("layers").least)
+        layer.parameter_limit = limits.get(layer.parameter or "", trial.bounds("layer gradients").least)
+    return layers
+
+
+def _without_evidence(judged: Judged) -> Judged:
+    found = judged.finding
+    return judged._replace(finding=replace(found, evidence={})) if isinstance(found, Measurement) else judged
+
+
+def _apart_from_the_library(trial: Trial, policy: Policy, verdict: Verdict) -> Verdict:
+    for suspect, runtime in trial.runtime.without_library_kernels():
+        with closing(runtime):
+            without = _checked(replace(trial, runtime=runtime), policy)
+        if not without.failed:
+            cause = f"{suspect} loses this much: without it, the run passes"
+            judged = [
+                policy.judge(one.finding, cause) if any(r.fails for r in one.rows) else one for one in verdict.judged
+            ]
+            losses = libraries.losses(verdict.judged, without.judged, cause)
+            plain = Verdict(list(map(_without_evidence, without.judged)))
+            return replace(verdict, judged=judged, library_losses=losses, without_library=plain)
+    return verdict
+
+
+@progress("looking for the layer where it starts")
+def _culprit(trial: Trial, verdict: Verdict) -> str | None:
+    if not verdict.without_library:
+        return culprit.of_trial(trial, verdict.rows)
+    failures = [row.failures[0] for row in verdict.rows if row.name == "layers" and row.failures]
+    return failures[0].partition(": ")[0] if failures else None
+
+
+def _repeats(trial: Trial) -> bool | None:
+    if not trial.runtime.can_repeat:
+        return None
+    again = trial.runtime.run(replace(trial.setup, seed=trial.setup.seed + 1))
+    return not any(deviations.differing_bits(again, trial.run).values())
+
+
+def _crashed(trial: Trial, policy: Policy, failure: RunFailed) -> Verdict:
+    candidate = trial.case.candidate
+    if candidate.stored is None and not (candidate.is_port or trial.runtime.stored_type):
+        raise failure  # The model itself does not take this batch.
+    trial.case.reference.exact.run(replace(trial.reference_setup, optimizer=None))  # Nor may the reference.
+    layers = _with_limits(trial, trial.judge_calls(failure.calls).results)
+    where = culprit.first_beyond(layers) or failure.scope or WHOLE_MODEL
+    return Verdict([policy.judge(Fault(trial.stage, "outputs", f"the candidate {failure.how}"))], (), layers, where)

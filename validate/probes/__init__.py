@@ -1,0 +1,1 @@
+"""Other batches, and other ways to call a model."""

@@ -1,1 +1,0 @@
-"""One class for each way to run a subject."""

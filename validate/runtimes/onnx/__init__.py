@@ -1,1 +1,0 @@
-"""An ONNX file as a subject: its session, its weights, and a copy of it that rounds nothing."""
