@@ -73,7 +73,7 @@ with open(f"{{folder}}/config.json", "w") as file:
 """
 ZOO_DECODE = """
 import sys, zoo
-from zoo.converters.cast import dequantize
+from zoo.converters.weights.cast import dequantize
 with zoo.open_checkpoint(sys.argv[1]) as checkpoint:
     for tensor in dequantize(checkpoint).values():
         for chunk in tensor.stream():

@@ -7,9 +7,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from zoo.checkpoints import atomic, model_files, replacing
+from zoo.checkpoints import replacing
 from zoo.checkpoints.checkpoint import listing
-from zoo.checkpoints.paths import in_any_case
+from zoo.checkpoints.huggingface import model_files
+from zoo.checkpoints.io import atomic
+from zoo.checkpoints.io.paths import in_any_case
 from zoo.errors import BadInput, warn
 
 _ADVICE = "Move that away, or write to another folder."

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from zoo.checkpoints import open_files
+from zoo.checkpoints.io import open_files
 from zoo.checkpoints.tensor import Tensor
 from zoo.errors import BadInput
 

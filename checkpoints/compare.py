@@ -10,9 +10,9 @@ import numpy as np
 from zoo.checkpoints import notes
 from zoo.checkpoints.arrays import blocks, dequantized
 from zoo.checkpoints.checkpoint import Checkpoint
-from zoo.checkpoints.configs import ADAPTER, QUANTIZATION
 from zoo.checkpoints.digest import fingerprint
 from zoo.checkpoints.encodings.table import Undecodable, gathered, is_config, recognise
+from zoo.checkpoints.huggingface.configs import ADAPTER, QUANTIZATION
 from zoo.checkpoints.tensor import Tensor
 from zoo.errors import BadInput
 from zoo.progress import progress

@@ -11,7 +11,7 @@ import numpy as np
 
 from zoo.checkpoints import arrays
 from zoo.checkpoints.arrays import RUN
-from zoo.checkpoints.streams import read_ahead, viewed
+from zoo.checkpoints.io.streams import read_ahead, viewed
 from zoo.checkpoints.tensor import Tensor
 
 _LEAST_HALF_EXPONENT = np.full(RUN, 113, np.uint32)  # `maximum` is four times as slow with a scalar.

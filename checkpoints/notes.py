@@ -3,10 +3,11 @@
 import json
 from typing import Any
 
-from zoo.checkpoints import json_text, limits
+from zoo.checkpoints import limits
 from zoo.checkpoints.checkpoint import Checkpoint, Packed, TorchName
 from zoo.checkpoints.digest import fingerprint
 from zoo.checkpoints.dtypes import DTYPES, QSCHEMES
+from zoo.checkpoints.io import json_text
 from zoo.checkpoints.tensor import Quantization, Tensor
 from zoo.errors import BadInput
 from zoo.redaction import Redactor, public_arguments

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from zoo.checkpoints import collector, configs, limits, table
+from zoo.checkpoints import collector, limits, table
 from zoo.checkpoints.checkpoint import Checkpoint, listing
+from zoo.checkpoints.huggingface import configs
+from zoo.checkpoints.io.paths import index_path
+from zoo.checkpoints.io.regions import CUT_SHORT, FileRegion
 from zoo.checkpoints.layouts import folder
 from zoo.checkpoints.layouts import table as layouts
-from zoo.checkpoints.paths import index_path
-from zoo.checkpoints.regions import CUT_SHORT, FileRegion
 from zoo.errors import BadInput, Unavailable, ZooError, brief, from_os_error, warn
 
 

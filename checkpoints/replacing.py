@@ -8,8 +8,9 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from zoo.checkpoints import atomic, table
+from zoo.checkpoints import table
 from zoo.checkpoints.formats import shards
+from zoo.checkpoints.io import atomic
 from zoo.checkpoints.reading import format_of, open_file
 from zoo.errors import BadInput, ZooError
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 
 from zoo.checkpoints.checkpoint import Checkpoint, listing
-from zoo.checkpoints.configs import QUANTIZATION
+from zoo.checkpoints.huggingface.configs import QUANTIZATION
 from zoo.checkpoints.pickles.weights import WHOLE_FILE, SeveralSets
 from zoo.errors import BadInput
 

@@ -10,13 +10,15 @@ from typing import Any
 
 import xxhash
 
-from zoo.checkpoints import atomic, collector, model_files, notes, replacing, table
+from zoo.checkpoints import collector, notes, replacing, table
 from zoo.checkpoints.checkpoint import Checkpoint, named_tensors
 from zoo.checkpoints.digest import Provenance, fingerprint, hash_chunks
-from zoo.checkpoints.paths import index_path
+from zoo.checkpoints.huggingface import model_files
+from zoo.checkpoints.io import atomic
+from zoo.checkpoints.io.paths import index_path
+from zoo.checkpoints.io.writeback import flushing
 from zoo.checkpoints.reading import locate, open_file
 from zoo.checkpoints.tensor import CHUNK_BYTES, Tensor
-from zoo.checkpoints.writeback import flushing
 from zoo.errors import BadInput, CheckFailed
 from zoo.progress import progress
 

@@ -5,8 +5,8 @@ import numpy as np
 from zoo.checkpoints.encodings import gptq, rows
 from zoo.checkpoints.encodings.base import Stored
 from zoo.checkpoints.encodings.grid import Grid, integers
-from zoo.checkpoints.streams import viewed
-from zoo.checkpoints.strided import transposed
+from zoo.checkpoints.io.streams import viewed
+from zoo.checkpoints.io.strided import transposed
 from zoo.checkpoints.tensor import Tensor
 from zoo.errors import BadInput
 

@@ -11,7 +11,7 @@ from zoo.checkpoints.arrays import mapped
 from zoo.checkpoints.encodings import rows
 from zoo.checkpoints.encodings.base import Stored
 from zoo.checkpoints.encodings.grid import Grid, Spacing, integers
-from zoo.checkpoints.streams import viewed
+from zoo.checkpoints.io.streams import viewed
 from zoo.checkpoints.tensor import Tensor
 from zoo.errors import BadInput
 

@@ -7,7 +7,7 @@ from zoo.checkpoints.dtypes import is_float
 from zoo.checkpoints.encodings import rows, scaled_floats
 from zoo.checkpoints.encodings.base import Stored
 from zoo.checkpoints.encodings.grid import Grid, integers
-from zoo.checkpoints.strided import transposed
+from zoo.checkpoints.io.strided import transposed
 from zoo.checkpoints.tensor import Tensor
 from zoo.errors import BadInput
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from zoo.checkpoints.encodings import rows
 from zoo.checkpoints.encodings.grid import FP4, MX_FP4, Grid, Spacing, integers
-from zoo.checkpoints.streams import viewed
+from zoo.checkpoints.io.streams import viewed
 from zoo.checkpoints.tensor import Tensor
 
 _IQ4 = Spacing(0.25, 0.11)

@@ -6,7 +6,7 @@ from typing import Any
 from zoo.checkpoints.encodings import rows, scaled_floats
 from zoo.checkpoints.encodings.base import Stored
 from zoo.checkpoints.encodings.grid import Grid, integers
-from zoo.checkpoints.streams import viewed
+from zoo.checkpoints.io.streams import viewed
 from zoo.checkpoints.tensor import Tensor
 from zoo.errors import BadInput
 

@@ -11,11 +11,11 @@ import numpy as np
 
 from zoo.checkpoints.arrays import computed, mapped
 from zoo.checkpoints.checkpoint import Checkpoint
-from zoo.checkpoints.configs import QUANTIZATION
 from zoo.checkpoints.dtypes import is_float
 from zoo.checkpoints.encodings import rows
 from zoo.checkpoints.encodings.grid import FP4, Grid, integers
-from zoo.checkpoints.streams import viewed, zeros
+from zoo.checkpoints.huggingface.configs import QUANTIZATION
+from zoo.checkpoints.io.streams import viewed, zeros
 from zoo.checkpoints.tensor import Quantization, Tensor
 from zoo.errors import BadInput
 

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from zoo.checkpoints import strided
 from zoo.checkpoints.arrays import mapped, numpy_dtype
 from zoo.checkpoints.encodings.grid import Grid, Spacing
 from zoo.checkpoints.floats import range_of
-from zoo.checkpoints.streams import ByteReader, joined, sliced, viewed, zeros
+from zoo.checkpoints.io import strided
+from zoo.checkpoints.io.streams import ByteReader, joined, sliced, viewed, zeros
 from zoo.checkpoints.tensor import Coding, Tensor
 from zoo.errors import BadInput
 

@@ -9,7 +9,7 @@ from zoo.checkpoints.dtypes import FP4_PAIRS, is_float
 from zoo.checkpoints.encodings import rows
 from zoo.checkpoints.encodings.base import Stored
 from zoo.checkpoints.encodings.grid import FP4, MX_FP4, Grid
-from zoo.checkpoints.streams import viewed
+from zoo.checkpoints.io.streams import viewed
 from zoo.checkpoints.tensor import Tensor
 from zoo.errors import BadInput
 

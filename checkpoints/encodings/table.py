@@ -5,10 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from zoo.checkpoints import json_text
 from zoo.checkpoints.arrays import dequantized
 from zoo.checkpoints.checkpoint import Checkpoint
-from zoo.checkpoints.configs import QUANTIZATION
 from zoo.checkpoints.encodings import (
     awq,
     bitsandbytes,
@@ -23,6 +21,8 @@ from zoo.checkpoints.encodings import (
 from zoo.checkpoints.encodings.affine import Affine
 from zoo.checkpoints.encodings.base import Encoding, Stored
 from zoo.checkpoints.encodings.plain import Plain
+from zoo.checkpoints.huggingface.configs import QUANTIZATION
+from zoo.checkpoints.io import json_text
 from zoo.checkpoints.tensor import Tensor
 from zoo.errors import BadInput, brief, warn
 

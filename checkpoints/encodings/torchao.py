@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from zoo.checkpoints import json_text
 from zoo.checkpoints.arrays import computed
 from zoo.checkpoints.dtypes import is_float
 from zoo.checkpoints.encodings import bitsandbytes, rows, scaled_floats
 from zoo.checkpoints.encodings.base import Stored
 from zoo.checkpoints.encodings.grid import Grid, integers
-from zoo.checkpoints.streams import viewed
+from zoo.checkpoints.io import json_text
+from zoo.checkpoints.io.streams import viewed
 from zoo.checkpoints.tensor import Tensor
 from zoo.errors import BadInput
 

@@ -8,14 +8,15 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path, PurePosixPath
 
-from zoo.checkpoints import configs, limits, table
+from zoo.checkpoints import limits, table
 from zoo.checkpoints.checkpoint import Checkpoint, listing
+from zoo.checkpoints.huggingface import configs
+from zoo.checkpoints.io.paths import inside
+from zoo.checkpoints.io.regions import FileRegion
+from zoo.checkpoints.io.zips import Member
 from zoo.checkpoints.layouts.folder import WEIGHT_SUFFIXES
-from zoo.checkpoints.paths import inside
 from zoo.checkpoints.pickles.weights import NoTensors
 from zoo.checkpoints.reading import open_source, read_region
-from zoo.checkpoints.regions import FileRegion
-from zoo.checkpoints.zips import Member
 from zoo.errors import BadInput, Unavailable, ZooError
 
 _LITTER = re.compile(r"(^|/)(__MACOSX/|\._|\.DS_Store$)")

@@ -12,7 +12,7 @@ from zoo.checkpoints import limits
 from zoo.checkpoints.arrays import computed
 from zoo.checkpoints.checkpoint import Checkpoint, listing
 from zoo.checkpoints.dtypes import DTYPES
-from zoo.checkpoints.regions import CUT_SHORT, FileRegion
+from zoo.checkpoints.io.regions import CUT_SHORT, FileRegion
 from zoo.checkpoints.tensor import Quantization, Tensor, check_shape
 from zoo.errors import BadInput
 

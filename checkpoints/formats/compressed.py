@@ -8,8 +8,8 @@ from importlib import import_module
 from zoo.checkpoints import limits, table
 from zoo.checkpoints.checkpoint import Checkpoint
 from zoo.checkpoints.formats import bundle
+from zoo.checkpoints.io.regions import FileRegion, RegionFile
 from zoo.checkpoints.pickles.weights import NoTensors
-from zoo.checkpoints.regions import FileRegion, RegionFile
 from zoo.checkpoints.tensor import CHUNK_BYTES
 
 _MODULES = {b"\x1f": "isal.igzip", b"B": "bz2", b"\xfd": "lzma"}  # by the first byte

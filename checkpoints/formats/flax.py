@@ -6,9 +6,9 @@ from typing import Any
 from zoo.checkpoints import limits
 from zoo.checkpoints.checkpoint import Checkpoint, listing
 from zoo.checkpoints.dtypes import DTYPES, FP4_PAIRS
+from zoo.checkpoints.io.regions import Cursor, Divisible, FileRegion, stored_tensor
+from zoo.checkpoints.io.streams import joined
 from zoo.checkpoints.pickles.weights import WHOLE_FILE
-from zoo.checkpoints.regions import Cursor, Divisible, FileRegion, stored_tensor
-from zoo.checkpoints.streams import joined
 from zoo.checkpoints.tensor import Tensor
 from zoo.errors import BadInput
 

@@ -13,8 +13,8 @@ from zoo.checkpoints import limits, notes
 from zoo.checkpoints.checkpoint import Checkpoint
 from zoo.checkpoints.encodings import ggml
 from zoo.checkpoints.formats.gguf_header import Header
-from zoo.checkpoints.paths import allow_open_files, beside
-from zoo.checkpoints.regions import FileRegion, stored_tensor
+from zoo.checkpoints.io.paths import allow_open_files, beside
+from zoo.checkpoints.io.regions import FileRegion, stored_tensor
 from zoo.checkpoints.tensor import Tensor, check_shape
 from zoo.errors import BadInput
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from zoo.checkpoints import limits
-from zoo.checkpoints.regions import CUT_SHORT, FileRegion
+from zoo.checkpoints.io.regions import CUT_SHORT, FileRegion
 from zoo.errors import BadInput
 
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))

@@ -12,7 +12,7 @@ from zoo.checkpoints import arrays
 from zoo.checkpoints.digest import hash_chunks
 from zoo.checkpoints.formats.gguf import PLAIN_TYPES, read_part
 from zoo.checkpoints.formats.gguf_header import Metadata, whole_metadata
-from zoo.checkpoints.regions import FileRegion
+from zoo.checkpoints.io.regions import FileRegion
 from zoo.checkpoints.tensor import Tensor
 from zoo.errors import CheckFailed
 

@@ -19,7 +19,7 @@ import h5py
 
 from zoo.checkpoints import limits
 from zoo.checkpoints.dtypes import DTYPES, FROM_NPY
-from zoo.checkpoints.regions import CUT_SHORT, FileRegion, RegionFile, stored_tensor
+from zoo.checkpoints.io.regions import CUT_SHORT, FileRegion, RegionFile, stored_tensor
 from zoo.checkpoints.tensor import Tensor
 from zoo.errors import BadInput, brief, from_os_error
 

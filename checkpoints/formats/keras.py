@@ -7,13 +7,13 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from zoo.checkpoints import json_text
 from zoo.checkpoints.checkpoint import Checkpoint, listing
 from zoo.checkpoints.formats import bundle, hdf5
-from zoo.checkpoints.paths import beside
+from zoo.checkpoints.io import json_text
+from zoo.checkpoints.io.paths import beside
+from zoo.checkpoints.io.regions import FileRegion
+from zoo.checkpoints.io.zips import Archive
 from zoo.checkpoints.pickles.weights import WHOLE_FILE
-from zoo.checkpoints.regions import FileRegion
-from zoo.checkpoints.zips import Archive
 from zoo.errors import BadInput
 
 _WEIGHTS, _CONFIG = "model.weights.h5", "config.json"

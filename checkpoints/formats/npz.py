@@ -13,8 +13,8 @@ from zoo.checkpoints.checkpoint import Checkpoint, listing
 from zoo.checkpoints.digest import Provenance
 from zoo.checkpoints.dtypes import DTYPES
 from zoo.checkpoints.formats import npy
+from zoo.checkpoints.io.zips import Archive, add_member
 from zoo.checkpoints.tensor import Tensor
-from zoo.checkpoints.zips import Archive, add_member
 from zoo.errors import BadInput
 
 _MARK = b"zoo:"

@@ -5,12 +5,12 @@ from typing import Any
 
 from zoo.checkpoints.checkpoint import Checkpoint
 from zoo.checkpoints.formats import torch_stream
+from zoo.checkpoints.io.regions import CUT_SHORT, FileRegion
 from zoo.checkpoints.pickles import paddle
 from zoo.checkpoints.pickles.machine import Call, Unpickler
 from zoo.checkpoints.pickles.numpy_objects import as_region
 from zoo.checkpoints.pickles.tensors import Storage, TensorReader
 from zoo.checkpoints.pickles.weights import find_weights
-from zoo.checkpoints.regions import CUT_SHORT, FileRegion
 from zoo.errors import BadInput
 
 _JITTOR_MARK = b"HCAJSLHD"

@@ -4,13 +4,14 @@ import re
 from functools import cache, partial
 from typing import Any
 
-from zoo.checkpoints import json_text, limits, sets
+from zoo.checkpoints import limits, sets
 from zoo.checkpoints.checkpoint import Checkpoint
 from zoo.checkpoints.formats import torch_zip
+from zoo.checkpoints.io import json_text
+from zoo.checkpoints.io.zips import Archive
 from zoo.checkpoints.pickles.tensors import Storage, TensorReader
 from zoo.checkpoints.pickles.weights import WHOLE_FILE, find_weights
 from zoo.checkpoints.tensor import Tensor
-from zoo.checkpoints.zips import Archive
 from zoo.errors import BadInput
 
 _DTYPES = {

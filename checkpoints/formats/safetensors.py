@@ -4,11 +4,12 @@ import json
 import struct
 from typing import Any, BinaryIO
 
-from zoo.checkpoints import json_text, limits, notes
+from zoo.checkpoints import limits, notes
 from zoo.checkpoints.checkpoint import Checkpoint
 from zoo.checkpoints.digest import Provenance
 from zoo.checkpoints.dtypes import DTYPES, FP4_PAIRS, FROM_SAFETENSORS
-from zoo.checkpoints.regions import CUT_SHORT, FileRegion, stored_tensor
+from zoo.checkpoints.io import json_text
+from zoo.checkpoints.io.regions import CUT_SHORT, FileRegion, stored_tensor
 from zoo.errors import BadInput
 
 _METADATA = "__metadata__"

@@ -2,11 +2,12 @@
 
 from functools import partial
 
-from zoo.checkpoints import limits, sets, table, zips
+from zoo.checkpoints import limits, sets, table
 from zoo.checkpoints.checkpoint import Checkpoint
+from zoo.checkpoints.io import zips
+from zoo.checkpoints.io.regions import CUT_SHORT, FileRegion
 from zoo.checkpoints.pickles.weights import NoTensors
 from zoo.checkpoints.reading import read_region, reader_of
-from zoo.checkpoints.regions import CUT_SHORT, FileRegion
 from zoo.errors import BadInput
 
 

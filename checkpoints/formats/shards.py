@@ -6,11 +6,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from zoo.checkpoints import json_text, notes
+from zoo.checkpoints import notes
 from zoo.checkpoints.checkpoint import Checkpoint
-from zoo.checkpoints.paths import allow_open_files, beside, inside
+from zoo.checkpoints.io import json_text
+from zoo.checkpoints.io.paths import allow_open_files, beside, inside
+from zoo.checkpoints.io.regions import FileRegion
 from zoo.checkpoints.reading import naming, open_file
-from zoo.checkpoints.regions import FileRegion
 from zoo.checkpoints.tensor import Tensor
 from zoo.errors import BadInput
 

@@ -6,10 +6,10 @@ from typing import Any
 from zoo.checkpoints.checkpoint import Checkpoint
 from zoo.checkpoints.dtypes import DTYPES
 from zoo.checkpoints.formats import saves
+from zoo.checkpoints.io.regions import Cursor, Divisible, FileRegion
 from zoo.checkpoints.pickles.machine import Unpickler
 from zoo.checkpoints.pickles.tensors import Storage, TensorReader, storage_dtype
 from zoo.checkpoints.pickles.weights import find_weights
-from zoo.checkpoints.regions import Cursor, Divisible, FileRegion
 
 
 def read(region: FileRegion, key: str | None) -> Checkpoint:

@@ -8,10 +8,10 @@ from zoo.checkpoints import limits
 from zoo.checkpoints.checkpoint import Checkpoint, listing
 from zoo.checkpoints.dtypes import DTYPES
 from zoo.checkpoints.formats import bundle
+from zoo.checkpoints.io.regions import Cursor, FileRegion, RegionFile
 from zoo.checkpoints.pickles.machine import Unpickler
 from zoo.checkpoints.pickles.tensors import Storage, TensorReader, storage_dtype
 from zoo.checkpoints.pickles.weights import find_weights
-from zoo.checkpoints.regions import Cursor, FileRegion, RegionFile
 from zoo.checkpoints.tensor import Tensor
 from zoo.errors import BadInput
 

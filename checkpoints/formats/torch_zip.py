@@ -9,12 +9,12 @@ from typing import Any, BinaryIO, Protocol
 from zoo.checkpoints import limits, notes
 from zoo.checkpoints.checkpoint import Checkpoint
 from zoo.checkpoints.digest import Provenance
+from zoo.checkpoints.io.regions import FileRegion, MemoryRegion, Region
+from zoo.checkpoints.io.zips import Archive, add_member
 from zoo.checkpoints.pickles.machine import Unpickler
 from zoo.checkpoints.pickles.tensors import Storage, TensorReader, storage_dtype
 from zoo.checkpoints.pickles.weights import NoTensors, find_weights
 from zoo.checkpoints.pickles.writer import pickle_state_dict
-from zoo.checkpoints.regions import FileRegion, MemoryRegion, Region
-from zoo.checkpoints.zips import Archive, add_member
 from zoo.errors import BadInput
 
 # The end of a storage's reference, however its tuple is memoized. Counting these is far quicker than unpickling.

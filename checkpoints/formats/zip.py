@@ -1,11 +1,11 @@
 """A zip archive is torch's, NumPy's, Keras's or a wrapping; its members tell which."""
 
-from zoo.checkpoints import zips
 from zoo.checkpoints.checkpoint import Checkpoint
 from zoo.checkpoints.formats import saves, torch_zip
-from zoo.checkpoints.regions import FileRegion
+from zoo.checkpoints.io import zips
+from zoo.checkpoints.io.regions import FileRegion
+from zoo.checkpoints.io.zips import Archive
 from zoo.checkpoints.table import format_module
-from zoo.checkpoints.zips import Archive
 
 # A module, and the end of a member's name that it is known by. First match wins.
 _KINDS = (("pt2", "/archive_format"), ("pt2", "serialized_state_dict.pt"), ("keras", "model.weights.h5"))

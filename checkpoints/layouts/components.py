@@ -5,9 +5,9 @@ from pathlib import Path
 
 from zoo.checkpoints import sets
 from zoo.checkpoints.checkpoint import Checkpoint, listing
-from zoo.checkpoints.configs import read_json
+from zoo.checkpoints.huggingface.configs import read_json
+from zoo.checkpoints.io.paths import inside
 from zoo.checkpoints.layouts.folder import NoCheckpoint, checkpoint_in
-from zoo.checkpoints.paths import inside
 from zoo.checkpoints.pickles.weights import WHOLE_FILE
 from zoo.checkpoints.reading import open_folder
 from zoo.errors import BadInput

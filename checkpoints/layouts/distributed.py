@@ -9,16 +9,16 @@ from typing import Any, BinaryIO
 from zoo.checkpoints import limits
 from zoo.checkpoints.checkpoint import Checkpoint, Piece
 from zoo.checkpoints.formats.torch_zip import saved_object
+from zoo.checkpoints.io.paths import allow_open_files, beside
+from zoo.checkpoints.io.regions import CUT_SHORT, FileRegion
 from zoo.checkpoints.layouts.distributed_safetensors import pieces_in
-from zoo.checkpoints.paths import allow_open_files, beside
+from zoo.checkpoints.layouts.pieces import Incomplete, assembled
 from zoo.checkpoints.pickles.containers import attributes, members
 from zoo.checkpoints.pickles.machine import Call, Global, Unpickler
 from zoo.checkpoints.pickles.subclasses import size_of
 from zoo.checkpoints.pickles.tensors import TensorReader, torch_dtype
 from zoo.checkpoints.pickles.weights import find_weights
-from zoo.checkpoints.pieces import Incomplete, assembled
 from zoo.checkpoints.reading import naming, read_region, reader_of
-from zoo.checkpoints.regions import CUT_SHORT, FileRegion
 from zoo.checkpoints.tensor import Tensor
 from zoo.errors import BadInput
 

@@ -4,10 +4,10 @@ import re
 from contextlib import ExitStack
 from pathlib import Path
 
-from zoo.checkpoints import json_text
 from zoo.checkpoints.checkpoint import Checkpoint, Piece
-from zoo.checkpoints.paths import allow_open_files
-from zoo.checkpoints.pieces import Incomplete, assembled
+from zoo.checkpoints.io import json_text
+from zoo.checkpoints.io.paths import allow_open_files
+from zoo.checkpoints.layouts.pieces import Incomplete, assembled
 from zoo.checkpoints.reading import open_file
 from zoo.errors import BadInput
 

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from zoo.checkpoints import reading
 from zoo.checkpoints.checkpoint import listing
+from zoo.checkpoints.io.paths import in_any_case, inside
+from zoo.checkpoints.io.regions import FileRegion
 from zoo.checkpoints.layouts import table
-from zoo.checkpoints.paths import in_any_case, inside
 from zoo.checkpoints.pickles.weights import NoTensors
-from zoo.checkpoints.regions import FileRegion
 from zoo.errors import BadInput
 
 WEIGHT_SUFFIXES = (

@@ -8,9 +8,9 @@ from pathlib import Path
 from zoo.checkpoints.checkpoint import Checkpoint, listing
 from zoo.checkpoints.digest import fingerprint
 from zoo.checkpoints.dtypes import is_float
+from zoo.checkpoints.io.paths import allow_open_files
 from zoo.checkpoints.layouts.folder import RANK_IN_NAME
-from zoo.checkpoints.paths import allow_open_files
-from zoo.checkpoints.pieces import Incomplete, assembled
+from zoo.checkpoints.layouts.pieces import Incomplete, assembled
 from zoo.checkpoints.reading import open_file
 from zoo.checkpoints.tensor import Tensor
 from zoo.errors import BadInput

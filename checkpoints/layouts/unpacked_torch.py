@@ -7,8 +7,8 @@ from typing import BinaryIO
 from zoo.checkpoints import limits
 from zoo.checkpoints.checkpoint import Checkpoint
 from zoo.checkpoints.formats import torch_zip
-from zoo.checkpoints.paths import allow_open_files
-from zoo.checkpoints.regions import FileRegion
+from zoo.checkpoints.io.paths import allow_open_files
+from zoo.checkpoints.io.regions import FileRegion
 from zoo.errors import BadInput
 
 

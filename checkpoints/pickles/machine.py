@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from zoo.checkpoints import limits
-from zoo.checkpoints.regions import CUT_SHORT, Divisible
+from zoo.checkpoints.io.regions import CUT_SHORT, Divisible
 from zoo.errors import BadInput
 
 _BUFFER_BYTES = 1 << 16

@@ -4,10 +4,10 @@ import re
 from typing import Any
 
 from zoo.checkpoints import limits
+from zoo.checkpoints.io.streams import joined, viewed
 from zoo.checkpoints.pickles.containers import as_dict
 from zoo.checkpoints.pickles.machine import Call
 from zoo.checkpoints.pickles.tensors import TensorReader
-from zoo.checkpoints.streams import joined, viewed
 from zoo.checkpoints.tensor import Tensor
 
 _NAMES, _CUT_UP = "StructuredToParameterName@@", "UnpackBigParamInfor@@"

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 from zoo.checkpoints.checkpoint import Piece
 from zoo.checkpoints.digest import fingerprint
 from zoo.checkpoints.dtypes import DTYPES, FROM_TORCH_STORAGE
+from zoo.checkpoints.io.regions import Region, stored_tensor
 from zoo.checkpoints.pickles import numpy_objects, subclasses
 from zoo.checkpoints.pickles.containers import members
 from zoo.checkpoints.pickles.machine import Call, Global, Persistent
 from zoo.checkpoints.pickles.subclasses import size_of
-from zoo.checkpoints.regions import Region, stored_tensor
 from zoo.checkpoints.tensor import Quantization, Tensor
 from zoo.errors import BadInput
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from zoo.checkpoints.checkpoint import Checkpoint, Packed, TorchName
 from zoo.checkpoints.dtypes import DTYPES, is_float
+from zoo.checkpoints.io.regions import row_major_strides
 from zoo.checkpoints.pickles.machine import Global
 from zoo.checkpoints.pickles.subclasses import Rebuilt
-from zoo.checkpoints.regions import row_major_strides
 from zoo.checkpoints.tensor import Coding, Quantization, Tensor
 
 _EMPTY_ORDERED_DICT = b"ccollections\nOrderedDict\n)R"

@@ -10,9 +10,9 @@ import numpy as np
 from zoo.checkpoints.checkpoint import listing
 from zoo.checkpoints.encodings import ggml, rows
 from zoo.checkpoints.formats.gguf import PLAIN_TYPES
-from zoo.checkpoints.streams import viewed
+from zoo.checkpoints.io.streams import viewed
 from zoo.checkpoints.tensor import Tensor
-from zoo.converters.cast import cast_tensor
+from zoo.converters.weights.cast import cast_tensor
 from zoo.errors import BadInput
 from zoo.models.gguf.architectures import HEAD, POSITIONS, TOKENS
 

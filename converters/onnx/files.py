@@ -7,7 +7,8 @@ from typing import Any
 import onnx
 import xxhash
 
-from zoo.checkpoints import atomic, notes, replacing
+from zoo.checkpoints import notes, replacing
+from zoo.checkpoints.io import atomic
 from zoo.converters.onnx.traces import remove_stack_traces
 
 SIDE_FILE_PAST = 2**31 - 2**26  # protobuf's limit, less room for the graph itself

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from onnx_ir import DataType, Graph, Node, Value
 
-from zoo.converters.cast import FEW_STEPS
 from zoo.converters.onnx.survey import LARGEST, MOVERS, SMALLEST_NORMAL, Survey, constant_of, is_matrix
+from zoo.converters.weights.cast import FEW_STEPS
 
 OVERFLOW, UNDERFLOW, DIGITS = "values near overflow", "values near underflow", "too few digits"
 MASK, EPSILON, COUNT = "a mask or another huge constant", "a tiny epsilon", "arithmetic on positions and counts"

@@ -8,9 +8,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from zoo.converters.int4_weights import RUN, Packed
 from zoo.converters.onnx.editing import replace_items, users_of
 from zoo.converters.onnx.plan import attributes
+from zoo.converters.weights.int4_weights import RUN, Packed
 
 _DOMAIN = "com.microsoft"
 

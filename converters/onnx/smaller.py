@@ -10,10 +10,11 @@ import onnx
 from onnx import helper, numpy_helper
 
 from zoo.checkpoints.arrays import from_array
-from zoo.converters import int8_weights, patterns
+from zoo.converters import patterns
 from zoo.converters.onnx import files
 from zoo.converters.onnx.by_token import scale_by_token
 from zoo.converters.onnx.editing import replace_items, users_of
+from zoo.converters.weights import int8_weights
 from zoo.errors import BadInput, blaming
 
 _DYNAMIC_OPERATORS = ("MatMul", "Gemm", "LSTM")

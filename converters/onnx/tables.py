@@ -7,9 +7,9 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from zoo.checkpoints.arrays import from_array
-from zoo.converters import int8_weights
 from zoo.converters.onnx.editing import replace_items, users_of
 from zoo.converters.onnx.plan import attributes
+from zoo.converters.weights import int8_weights
 
 _FEWEST_VALUES = 4096  # A smaller table saves nothing.
 

@@ -9,8 +9,8 @@ import torch
 from safetensors.numpy import load_file, save_file
 
 import zoo
-from zoo.checkpoints import regions, strided
 from zoo.checkpoints.formats import safetensors
+from zoo.checkpoints.io import regions, strided
 
 SHAPE = (600, 1000)
 WRITERS = {

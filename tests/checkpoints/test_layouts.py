@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 
 import zoo
-from zoo.checkpoints import pieces
+from zoo.checkpoints.layouts import pieces
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 SHAPES = st.lists(st.integers(1, 6), min_size=1, max_size=3)

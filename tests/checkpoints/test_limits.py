@@ -11,10 +11,11 @@ import pytest
 from safetensors.numpy import save_file
 
 import zoo
-from zoo.checkpoints import json_text, limits
+from zoo.checkpoints import limits
+from zoo.checkpoints.io import json_text
+from zoo.checkpoints.io.regions import MemoryRegion
 from zoo.checkpoints.pickles import weights
 from zoo.checkpoints.pickles.machine import Unpickler
-from zoo.checkpoints.regions import MemoryRegion
 
 ARRAY = np.ones((2, 2), np.float32)
 MANY = 5 * limits.TENSORS

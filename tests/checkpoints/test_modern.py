@@ -156,7 +156,7 @@ def test_as_the_checkpoint_of_a_model(case):
 def test_reading_imports_no_library_that_wrote_a_file():
     program = """
 import sys, zoo
-from zoo.converters.cast import dequantize
+from zoo.converters.weights.cast import dequantize
 for source in sys.argv[1:]:
     with zoo.open_checkpoint(source) as checkpoint:
         for tensor in dequantize(checkpoint).values():

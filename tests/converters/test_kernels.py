@@ -14,8 +14,8 @@ import zoo
 from zoo.checkpoints import arrays, floats
 from zoo.checkpoints.encodings.rows import FP4_VALUES
 from zoo.checkpoints.tensor import Quantization
-from zoo.converters import int8_weights
-from zoo.converters.cast import cast_tensor
+from zoo.converters.weights import int8_weights
+from zoo.converters.weights.cast import cast_tensor
 
 HALVES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
 

@@ -18,7 +18,7 @@ from safetensors.numpy import save
 from support import EVERYDAY, MODERN
 
 import zoo
-from zoo.models import download, transfer
+from zoo.download import transfer, urls
 
 
 def weights(value, name="w", count=1000):
@@ -90,13 +90,13 @@ def server(monkeypatch):
 @pytest.mark.parametrize(("framing", "cut"), [("none", 0), ("none", 5), ("none", -1), ("chunks", 300)])
 @pytest.mark.parametrize("newer", [weights(2), (EVERYDAY / "plain.pt").read_bytes()], ids=["safetensors", "torch"])
 def test_a_cut_download_of_no_stated_size_never_replaces_the_good_copy(server, framing, cut, newer):
-    path = download.download(server.url)
+    path = urls.download(server.url)
     server.files["m"], server.habits = newer, {"framing": framing, "cut": cut, "ranges": False}
     with pytest.raises(zoo.Unavailable, match="cut short"):
-        download.download(server.url)
+        urls.download(server.url)
     assert path.read_bytes() == weights(1)
     server.habits["cut"] = None
-    assert download.download(server.url).read_bytes() == newer
+    assert urls.download(server.url).read_bytes() == newer
 
 
 GZIP = {"coding": "gzip", "pack": lambda body: gzip.compress(body, 0, mtime=0)}
@@ -108,13 +108,13 @@ GZIP = {"coding": "gzip", "pack": lambda body: gzip.compress(body, 0, mtime=0)}
 def test_what_the_server_compresses_is_unpacked(server, coding, breaks, pinned):
     server.habits = coding | breaks
     pin = f"#sha256={hashlib.sha256(weights(1)).hexdigest()}" * pinned
-    assert download.download(server.url + pin).read_bytes() == weights(1)
+    assert urls.download(server.url + pin).read_bytes() == weights(1)
     assert sum(size for _, size, _ in server.log) == len(coding["pack"](weights(1)))
 
 
 def test_a_retry_never_joins_packed_bytes_to_plain_ones(server):
     server.script = [GZIP | {"cut": 2000, "framing": "none"}]
-    assert download.download(server.url).read_bytes() == weights(1)
+    assert urls.download(server.url).read_bytes() == weights(1)
 
 
 def test_a_gz_file_that_is_labelled_as_encoded_keeps_its_own_hash(server):
@@ -126,8 +126,8 @@ def test_a_gz_file_that_is_labelled_as_encoded_keeps_its_own_hash(server):
 def test_a_body_that_cannot_be_unpacked_is_never_kept(server, coding, words):
     server.habits = {"coding": coding}
     with pytest.raises(zoo.ZooError, match=words):
-        download.download(server.url)
-    assert not download.cache_path(server.url).exists()
+        urls.download(server.url)
+    assert not urls.cache_path(server.url).exists()
 
 
 @pytest.mark.parametrize(
@@ -141,20 +141,20 @@ def test_a_body_that_cannot_be_unpacked_is_never_kept(server, coding, words):
 def test_a_refusal_comes_with_the_servers_reason_and_no_secret(server, says):
     server.habits = {"status": 403, "says": says}
     with pytest.raises(zoo.BadInput, match=r"403 Forbidden .*Request has expired") as caught:
-        download.download(server.url + "?token=SECRET99")
+        urls.download(server.url + "?token=SECRET99")
     assert not any(word in str(caught.value) for word in ("SECRET99", "AKIA77", "p{}"))
 
 
 @pytest.mark.parametrize("known_by", ["a change", "the server's word"])
 def test_offline_a_copy_of_a_url_that_moves_is_not_used(server, known_by):
     server.habits = {} if known_by == "a change" else {"cache": "no-cache"}
-    download.download(server.url)
+    urls.download(server.url)
     if known_by == "a change":
         server.files["m"] = weights(2)
-        download.download(server.url)
+        urls.download(server.url)
     server.go_away()
     with pytest.raises(zoo.Unavailable, match="may be out of date"):
-        download.download(server.url)
+        urls.download(server.url)
 
 
 @pytest.mark.parametrize("trouble", [{"cut": 99, "ranges": False}, {"cut": 99, "tag": ""}, {"status": 503}])
@@ -163,12 +163,12 @@ def test_the_old_weights_never_stand_in_while_the_server_fails(server, cli, trou
     server.files["m"], server.habits = weights(2), trouble
     done = cli("convert", server.url, "new.safetensors")
     assert (done.status, Path("new.safetensors").exists()) == (3, False)
-    assert str(download.cache_path(server.url)) in done.err
+    assert str(urls.cache_path(server.url)) in done.err
 
 
 @pytest.mark.parametrize("seen_to_change", [False, True])
 def test_offline_the_earlier_copy_is_used_unless_it_is_known_to_be_old(server, cli, seen_to_change):
-    download.download(server.url)
+    urls.download(server.url)
     if seen_to_change:
         server.files["m"], server.habits = weights(2), {"cut": 99}
         assert cli("inspect", server.url).status == 3
@@ -181,7 +181,7 @@ def test_offline_the_earlier_copy_is_used_unless_it_is_known_to_be_old(server, c
 def test_a_retry_goes_on_where_the_download_broke_off(server, framing, monkeypatch):
     monkeypatch.setattr(transfer, "HEADWAY_BYTES", 500)
     server.habits = {"cut": 500, "framing": framing}
-    assert download.download(server.url).read_bytes() == weights(1)
+    assert urls.download(server.url).read_bytes() == weights(1)
     assert sum(size for _, size, _ in server.log) == len(weights(1))
 
 
@@ -201,7 +201,7 @@ def test_waits_as_long_as_the_server_asks(server, monkeypatch, as_date):
     assert pauses == [pytest.approx(60, abs=10 * as_date)]
     server.script = [{"status": 503, "wait": 86400}]
     with pytest.raises(zoo.Unavailable, match="86,400 seconds"):
-        download.download(server.url)
+        urls.download(server.url)
 
 
 @pytest.mark.parametrize("typed", ["my model.pt", "modèle.pt", "mod%C3%A8le 2.pt", "100%.pt", "模" * 99])
@@ -229,38 +229,38 @@ def test_an_index_brings_its_shards_and_keeps_them_current(server, index):
 def test_a_hash_pins_the_shards_too(server, index, monkeypatch):
     pinned = f"{index}#sha256={hashlib.sha256(server.files['v/m.index.json']).hexdigest()}"
     with pytest.raises(zoo.BadInput, match="not covered") as caught:
-        download.download(pinned)
+        urls.download(pinned)
     pinned += "," + str(caught.value).rpartition(",")[2]
     server.files["v/part 1.safetensors"], server.log = weights(2, "a"), []
     assert values_at(pinned) == {"a": [1], "b": [1]} and not server.log
     monkeypatch.setenv("ZOO_CACHE", "another")
     with pytest.raises(zoo.BadInput, match="were replaced"):
-        download.download(pinned)
+        urls.download(pinned)
 
 
 def test_a_set_that_is_half_renewed_is_never_used(server, index):
-    download.download(index)
+    urls.download(index)
     server.files |= {"v/part 1.safetensors": weights(2, "a"), "v/more/part#2.safetensors": weights(2, "b")}
     server.habits = {"only": "v/part 1.safetensors", "status": 503}
     with pytest.raises(zoo.Unavailable, match="503"):
-        download.download(index)
+        urls.download(index)
     server.go_away()
     with pytest.raises(zoo.Unavailable):
-        download.download(index)
+        urls.download(index)
 
 
 @pytest.mark.parametrize(("shard", "words"), [("../m", "outside its folder"), ("gone", "gone: .* 404")])
 def test_a_shard_that_cannot_be_had_is_named(server, shard, words):
     server.files["v/i.json"] = json.dumps({"weight_map": {"w": shard}}).encode()
     with pytest.raises(zoo.BadInput, match=words):
-        download.download(server.root + "v/i.json")
+        urls.download(server.root + "v/i.json")
 
 
 def test_an_error_in_json_never_replaces_the_good_copy(server):
-    path = download.download(server.url)
+    path = urls.download(server.url)
     server.files["m"] = b'{"error": "quota exceeded"}'
     with pytest.raises(zoo.BadInput, match="quota exceeded"):
-        download.download(server.url)
+        urls.download(server.url)
     assert path.read_bytes() == weights(1)
 
 

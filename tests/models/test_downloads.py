@@ -8,7 +8,7 @@ import pytest
 from support import EVERYDAY, run_zoo
 
 import zoo
-from zoo.models import download
+from zoo.download import urls
 
 BODY = (EVERYDAY / "plain.pt").read_bytes()
 
@@ -48,7 +48,7 @@ def test_retries_and_never_keeps_a_part(server, trouble, monkeypatch):
     server.script = [trouble] * 3
     with pytest.raises(zoo.Unavailable):
         zoo.load_checkpoint(server.url)
-    assert not download.cache_path(server.url).exists()
+    assert not urls.cache_path(server.url).exists()
     server.script = [trouble]
     assert "fc.weight" in zoo.load_checkpoint(server.url)
 
@@ -58,7 +58,7 @@ def test_a_wrong_address_is_bad_input(server, answer, words):
     server.script = [answer]
     with pytest.raises(zoo.BadInput, match=words):
         zoo.load_checkpoint(server.url)
-    assert not download.cache_path(server.url).exists()
+    assert not urls.cache_path(server.url).exists()
 
 
 def test_a_known_hash_is_checked(server):
@@ -68,7 +68,7 @@ def test_a_known_hash_is_checked(server):
 
 def test_downloads_at_once_share_one_file(server):
     with ThreadPoolExecutor(4) as pool:
-        paths = set(pool.map(download.download, [server.url] * 4, [hashlib.sha256(BODY).hexdigest()] * 4))
+        paths = set(pool.map(urls.download, [server.url] * 4, [hashlib.sha256(BODY).hexdigest()] * 4))
     assert ([path.read_bytes() for path in paths], server.requests) == ([BODY], 1)
 
 

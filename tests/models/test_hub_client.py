@@ -10,7 +10,8 @@ import pytest
 from huggingface_hub import constants
 
 import zoo
-from zoo.models import companions, hub, registry
+from zoo.download import hub
+from zoo.models import companions, registry
 from zoo.models.records import HubFile
 
 COMMIT = "c" * 40

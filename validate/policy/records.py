@@ -8,8 +8,8 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from zoo.checkpoints import atomic
 from zoo.checkpoints.checkpoint import listing
+from zoo.checkpoints.io import atomic
 from zoo.errors import BadInput, brief, warn
 from zoo.options import STAGES
 from zoo.validate.core.report import WHOLE_MODEL

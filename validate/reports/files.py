@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from zoo.checkpoints import atomic
+from zoo.checkpoints.io import atomic
 from zoo.errors import BadInput, ZooError
 from zoo.plain import to_json
 from zoo.validate.core.report import NOT_OBSERVED, with_todays_status

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
-from zoo.checkpoints import model_files
+from zoo.checkpoints.huggingface import model_files
 from zoo.errors import BadInput, Unavailable
 from zoo.models.records import HubFile, ModelRecord
 
@@ -40,7 +40,7 @@ def companions_in(folder: Path) -> Companions:
 def _on_the_hub(weights: HubFile, or_cached: bool) -> Companions:
     import huggingface_hub
 
-    from zoo.models import hub
+    from zoo.download import hub
 
     snapshot = hub.fetch(replace(weights, filename=model_files.CONFIG, sha256=None)).parent
     repo, commit = weights.repo, snapshot.name  # All files come from one commit.

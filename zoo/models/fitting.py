@@ -6,8 +6,8 @@ from torch import nn
 
 from zoo.checkpoints.arrays import dequantized
 from zoo.checkpoints.checkpoint import Checkpoint, listing
-from zoo.checkpoints.configs import is_adapter
 from zoo.checkpoints.encodings.table import gathered
+from zoo.checkpoints.huggingface.configs import is_adapter
 from zoo.errors import blaming
 from zoo.models import qint8
 from zoo.models.matching import Mismatch, match, pair_names

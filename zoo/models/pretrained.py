@@ -4,8 +4,9 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+from zoo.download import urls
 from zoo.errors import BadInput
-from zoo.models import download, registry
+from zoo.models import registry
 from zoo.models.records import HubFile, ModelRecord, Preprocessing
 
 
@@ -18,17 +19,17 @@ def completed(record: ModelRecord) -> ModelRecord:
 
 def is_cached(record: ModelRecord) -> bool:
     if isinstance(record.weights, HubFile):
-        from zoo.models import hub
+        from zoo.download import hub
 
         return hub.is_cached(record.weights)
-    return record.weights is not None and download.cache_path(record.weights).exists()
+    return record.weights is not None and urls.cache_path(record.weights).exists()
 
 
 def pull(record: ModelRecord) -> Path:
     if record.library == "hf" and Path(record.architecture).is_dir():
         return Path(record.architecture)
     if isinstance(record.weights, HubFile):
-        from zoo.models import hub
+        from zoo.download import hub
 
         if record.library == "hf":
             hub.fetch(replace(record.weights, filename="config.json", sha256=None))
@@ -36,7 +37,7 @@ def pull(record: ModelRecord) -> Path:
     if record.weights is None:
         raise BadInput(f"{record.name} has no public weights. Use --random-weights or --checkpoint FILE.")
     stated_hash = re.search(r"-([0-9a-f]{8,})\.\w+$", record.weights)
-    return download.download(record.weights, stated_hash[1] if stated_hash else None)
+    return urls.download(record.weights, stated_hash[1] if stated_hash else None)
 
 
 def _from_timm(record: ModelRecord) -> ModelRecord:

@@ -11,8 +11,8 @@ from torch.nn import functional
 
 from zoo.checkpoints.arrays import dequantized
 from zoo.checkpoints.reading import open_path
+from zoo.download import hub
 from zoo.errors import BadInput, Unavailable, blaming
-from zoo.models import hub
 from zoo.models.records import HubFile, ModelRecord
 from zoo.models.torch_state import to_torch
 

@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 
 from zoo.checkpoints.checkpoint import Checkpoint
-from zoo.checkpoints.model_files import CONFIG
-from zoo.checkpoints.paths import in_any_case
+from zoo.checkpoints.huggingface.model_files import CONFIG
+from zoo.checkpoints.io.paths import in_any_case
 from zoo.checkpoints.reading import format_of, locate, open_path
 from zoo.checkpoints.table import ONNX
 from zoo.errors import BadInput
@@ -50,7 +50,7 @@ def local_path(source: Source) -> Path:
 
 def existing(source: Source) -> Path:
     if is_url(source):
-        from zoo.models.download import download
+        from zoo.download.urls import download
 
         return download(str(source))
     path = Path(source).expanduser()

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from zoo.checkpoints.dtypes import DTYPES
-from zoo.checkpoints.regions import FileRegion, Span
+from zoo.checkpoints.io.regions import FileRegion, Span
 from zoo.checkpoints.tensor import Tensor
 from zoo.models.torch_state import to_torch
 

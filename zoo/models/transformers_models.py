@@ -17,8 +17,9 @@ from zoo.checkpoints.arrays import dequantized
 from zoo.checkpoints.checkpoint import Checkpoint, listing
 from zoo.checkpoints.encodings.table import gathered
 from zoo.checkpoints.reading import open_path
+from zoo.download import hub
 from zoo.errors import BadInput, Unavailable, blaming, install_hint, warn
-from zoo.models import hub, stored
+from zoo.models import stored
 from zoo.models.fitting import Fit
 from zoo.models.matching import COUNTER, Mismatch, pair_names
 from zoo.models.records import HubFile, ModelRecord

@@ -7,7 +7,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from zoo.checkpoints import atomic
+from zoo.checkpoints.io import atomic
 from zoo.errors import BadInput, warn
 from zoo.flags import some_of
 from zoo.options import ALGORITHMS, STAGES

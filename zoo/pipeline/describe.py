@@ -6,8 +6,8 @@ from typing import Any
 
 from zoo.checkpoints import notes
 from zoo.checkpoints.checkpoint import Checkpoint
-from zoo.checkpoints.configs import QUANTIZATION
 from zoo.checkpoints.dtypes import DTYPES
+from zoo.checkpoints.huggingface.configs import QUANTIZATION
 from zoo.checkpoints.pickles.weights import WHOLE_FILE, SeveralSets
 from zoo.checkpoints.tensor import Tensor
 from zoo.errors import BadInput, warn

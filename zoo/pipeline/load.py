@@ -33,7 +33,7 @@ def open_checkpoint(source: Source, *, key: str | None = None) -> Checkpoint:
 def load_checkpoint(source: Source, *, key: str | None = None, dequantize: bool = False) -> "OrderedDict[str, Any]":
     """What `load_state_dict` takes, with the names and shapes of the file. No code in the file is run."""
     with open_checkpoint(source, key=key) as checkpoint:
-        from zoo.converters import cast
+        from zoo.converters.weights import cast
         from zoo.models.torch_state import to_state_dict
 
         if dequantize:

@@ -10,7 +10,7 @@ from torch import nn
 from zoo.checkpoints.arrays import dequantized
 from zoo.checkpoints.checkpoint import Checkpoint
 from zoo.checkpoints.encodings.table import gathered
-from zoo.checkpoints.model_files import CONFIG
+from zoo.checkpoints.huggingface.model_files import CONFIG
 from zoo.checkpoints.reading import open_path
 from zoo.errors import BadInput
 from zoo.models import sources

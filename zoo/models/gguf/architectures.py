@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from zoo.checkpoints.configs import Config
+from zoo.checkpoints.huggingface.configs import Config
 from zoo.errors import BadInput
 
 TOKENS, POSITIONS, HEAD = "token_embd", "position_embd", "output"

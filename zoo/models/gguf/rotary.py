@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from zoo.checkpoints.configs import Config
+from zoo.checkpoints.huggingface.configs import Config
 from zoo.errors import BadInput
 
 KEYS = ("rope_theta", "rope_scaling", "rope_parameters", "partial_rotary_factor", "original_max_position_embeddings")

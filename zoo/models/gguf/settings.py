@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from zoo.checkpoints.checkpoint import listing
-from zoo.checkpoints.configs import Config
+from zoo.checkpoints.huggingface.configs import Config
 from zoo.errors import BadInput
 from zoo.models.gguf import rotary
 from zoo.models.gguf.architectures import BIAS_SETTINGS, Architecture, architecture_of

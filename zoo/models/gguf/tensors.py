@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from zoo.checkpoints import strided
 from zoo.checkpoints.checkpoint import Checkpoint, listing
-from zoo.checkpoints.model_config import FLOATS
-from zoo.checkpoints.streams import viewed
+from zoo.checkpoints.huggingface.model_config import FLOATS
+from zoo.checkpoints.io import strided
+from zoo.checkpoints.io.streams import viewed
 from zoo.checkpoints.tensor import Tensor
 from zoo.errors import BadInput
 from zoo.models.gguf.architectures import HEAD, POSITIONS, TOKENS

@@ -7,10 +7,10 @@ from typing import Any
 
 from gguf import TokenType
 
-from zoo.checkpoints import model_files
 from zoo.checkpoints.checkpoint import listing
-from zoo.checkpoints.configs import Config
-from zoo.checkpoints.model_config import read_config
+from zoo.checkpoints.huggingface import model_files
+from zoo.checkpoints.huggingface.configs import Config
+from zoo.checkpoints.huggingface.model_config import read_config
 from zoo.errors import BadInput, blaming
 from zoo.models.gguf.ends import named_ends
 from zoo.models.gguf.splitting import flat, inexpressible, splitting_of

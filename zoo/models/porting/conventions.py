@@ -7,8 +7,8 @@ from dataclasses import replace
 from torch import nn
 
 from zoo.checkpoints.checkpoint import Checkpoint, listing
-from zoo.checkpoints.streams import viewed
-from zoo.checkpoints.strided import permuted, transposed
+from zoo.checkpoints.io.streams import viewed
+from zoo.checkpoints.io.strided import permuted, transposed
 from zoo.checkpoints.tensor import Tensor
 from zoo.models.matching import COUNTER, Mismatch, pair_names
 from zoo.models.porting import llama_cpp

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from zoo.checkpoints.regions import FileRegion
+from zoo.checkpoints.io.regions import FileRegion
 from zoo.errors import blaming
 from zoo.models.porting.layers import split_name
 

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from zoo.checkpoints.checkpoint import Checkpoint, listing
 from zoo.checkpoints.encodings.rows import transposed
-from zoo.checkpoints.streams import viewed
-from zoo.checkpoints.strided import permuted
+from zoo.checkpoints.io.streams import viewed
+from zoo.checkpoints.io.strided import permuted
 from zoo.checkpoints.tensor import Tensor
 from zoo.errors import BadInput
 from zoo.models.gguf.architectures import ARCHITECTURES

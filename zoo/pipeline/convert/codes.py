@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from zoo.checkpoints import configs, model_files
 from zoo.checkpoints.checkpoint import Checkpoint
+from zoo.checkpoints.huggingface import configs, model_files
 from zoo.errors import BadInput
 
 

@@ -8,9 +8,9 @@ from typing import Any
 import onnx
 import torch
 
-from zoo.checkpoints import model_config, model_files
 from zoo.checkpoints.atomic_folder import staged_folder
 from zoo.checkpoints.checkpoint import listing
+from zoo.checkpoints.huggingface import model_config, model_files
 from zoo.converters.onnx import cached, files
 from zoo.converters.onnx.export import Export, export, fixed_axes
 from zoo.errors import BadInput

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from zoo.checkpoints.configs import Config
+from zoo.checkpoints.huggingface.configs import Config
 from zoo.checkpoints.tensor import Tensor
 from zoo.converters.language.comparing import Distance
 from zoo.converters.language.texts import Texts

@@ -6,12 +6,13 @@ from collections.abc import Collection
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from zoo.checkpoints import model_config, model_files
 from zoo.checkpoints.checkpoint import Checkpoint
 from zoo.checkpoints.dtypes import DTYPES, is_float
-from zoo.checkpoints.paths import in_any_case
+from zoo.checkpoints.huggingface import model_config, model_files
+from zoo.checkpoints.io.paths import in_any_case
 from zoo.checkpoints.tensor import Tensor
-from zoo.converters import cast, lora, patterns, survival
+from zoo.converters import patterns
+from zoo.converters.weights import cast, lora, survival
 from zoo.errors import BadInput
 from zoo.models import registry, sources
 from zoo.models.records import ModelRecord

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from zoo.checkpoints import model_config, model_files
 from zoo.checkpoints.checkpoint import Checkpoint, listing
-from zoo.checkpoints.configs import Config
+from zoo.checkpoints.huggingface import model_config, model_files
+from zoo.checkpoints.huggingface.configs import Config
 from zoo.checkpoints.reading import open_folder
 from zoo.errors import BadInput, ZooError, warn
 from zoo.models.companions import Companions, companions_in, companions_of

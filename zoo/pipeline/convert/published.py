@@ -5,9 +5,9 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from zoo.checkpoints import configs, model_files
 from zoo.checkpoints.checkpoint import Checkpoint
 from zoo.checkpoints.digest import Provenance
+from zoo.checkpoints.huggingface import configs, model_files
 from zoo.checkpoints.reading import open_file, open_folder
 from zoo.errors import BadInput, warn
 from zoo.models import pretrained, registry, sources

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from zoo.checkpoints import atomic_folder, replacing, table, writing
 from zoo.checkpoints.checkpoint import Checkpoint
-from zoo.checkpoints.configs import QUANTIZATION, is_adapter
+from zoo.checkpoints.huggingface.configs import QUANTIZATION, is_adapter
 from zoo.checkpoints.reading import open_source
 from zoo.errors import BadInput, from_os_error, warn
 from zoo.flags import takes
@@ -129,7 +129,8 @@ def _convert_weights(origin: Origin, dest: Path, asked: ConvertOptions, result: 
 
         weights, approve = quantize_weights(origin, asked, result)
     elif asked.dtype:
-        from zoo.converters import cast, patterns
+        from zoo.converters import patterns
+        from zoo.converters.weights import cast
 
         weights = cast.cast(weights, asked.dtype, patterns.spared(asked.keep_float, weights))
     if origin.weights.format == table.ONNX:

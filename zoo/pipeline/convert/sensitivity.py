@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from zoo.checkpoints.arrays import dequantized
-from zoo.converters import int8_weights
 from zoo.converters.onnx.ranges import range_of
 from zoo.converters.patterns import covers
+from zoo.converters.weights import int8_weights
 from zoo.errors import BadInput
 from zoo.models.torch_state import from_torch, to_torch
 from zoo.options import ConvertOptions

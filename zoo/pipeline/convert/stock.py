@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from zoo.checkpoints import model_files
 from zoo.checkpoints.checkpoint import Checkpoint, listing
-from zoo.checkpoints.configs import Config
-from zoo.checkpoints.model_config import DTYPE_KEYS, float_types, read_config
+from zoo.checkpoints.huggingface import model_files
+from zoo.checkpoints.huggingface.configs import Config
+from zoo.checkpoints.huggingface.model_config import DTYPE_KEYS, float_types, read_config
 from zoo.errors import BadInput, CheckFailed, blaming
 from zoo.models import build
 from zoo.models.matching import pair_names

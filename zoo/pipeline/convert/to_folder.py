@@ -7,14 +7,16 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from zoo.checkpoints import configs, model_config, model_files, writing
+from zoo.checkpoints import writing
 from zoo.checkpoints.atomic_folder import check_destination, staged_folder
 from zoo.checkpoints.checkpoint import Checkpoint, listing
-from zoo.checkpoints.configs import Config
 from zoo.checkpoints.digest import Provenance
+from zoo.checkpoints.huggingface import configs, model_config, model_files
+from zoo.checkpoints.huggingface.configs import Config
 from zoo.checkpoints.reading import open_file
 from zoo.checkpoints.tensor import Tensor
-from zoo.converters import cast, patterns, survival
+from zoo.converters import patterns
+from zoo.converters.weights import cast, survival
 from zoo.errors import BadInput, CheckFailed, warn
 from zoo.options import ConvertOptions
 from zoo.pipeline.convert.codes import check_beside_config

@@ -10,17 +10,20 @@ from typing import Any
 import gguf
 import numpy as np
 
-from zoo.checkpoints import arrays, atomic, model_config, notes
+from zoo.checkpoints import arrays, notes
 from zoo.checkpoints.checkpoint import Checkpoint
 from zoo.checkpoints.formats.gguf import PLAIN_TYPES
 from zoo.checkpoints.formats.gguf_writing import write_verified
+from zoo.checkpoints.huggingface import model_config
+from zoo.checkpoints.io import atomic
 from zoo.checkpoints.reading import open_file
 from zoo.checkpoints.tensor import Tensor
-from zoo.converters import cast, patterns
+from zoo.converters import patterns
 from zoo.converters.gguf import heads, storage
 from zoo.converters.language.comparing import distance
 from zoo.converters.language.decoder import Decoder
 from zoo.converters.language.texts import texts_of
+from zoo.converters.weights import cast
 from zoo.errors import BadInput, warn
 from zoo.models.gguf import rotary
 from zoo.models.gguf.architectures import HEAD, Architecture

@@ -5,15 +5,17 @@ from pathlib import Path
 
 import numpy as np
 
-from zoo.checkpoints import arrays, configs, model_config, model_files
+from zoo.checkpoints import arrays
 from zoo.checkpoints.checkpoint import listing
-from zoo.checkpoints.configs import Config
+from zoo.checkpoints.huggingface import configs, model_config, model_files
+from zoo.checkpoints.huggingface.configs import Config
 from zoo.checkpoints.reading import open_folder
 from zoo.checkpoints.tensor import Tensor
-from zoo.converters import cast, int4_weights, patterns
+from zoo.converters import patterns
 from zoo.converters.language.comparing import distance
 from zoo.converters.language.decoder import Decoder
 from zoo.converters.language.texts import texts_of
+from zoo.converters.weights import cast, int4_weights
 from zoo.errors import BadInput
 from zoo.models.gguf.architectures import HEAD
 from zoo.models.gguf.settings import of_config

@@ -10,10 +10,10 @@ import torch
 import xxhash
 
 from zoo.checkpoints.checkpoint import listing
-from zoo.converters import int4_weights
 from zoo.converters.language.texts import texts_of
 from zoo.converters.onnx import n_bits, smaller
 from zoo.converters.onnx.tables import quantize_tables
+from zoo.converters.weights import int4_weights
 from zoo.errors import BadInput
 from zoo.models.gguf.architectures import HEAD
 from zoo.models.gguf.tensors import renamed

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from zoo.checkpoints.checkpoint import Checkpoint
 from zoo.checkpoints.reading import open_file
-from zoo.converters import cast, int8_weights, patterns
+from zoo.converters import patterns
+from zoo.converters.weights import cast, int8_weights
 from zoo.errors import BadInput, CheckFailed
 from zoo.options import ConvertOptions
 from zoo.pipeline.convert.origin import Origin

@@ -8,9 +8,9 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from zoo.checkpoints import atomic
 from zoo.checkpoints.checkpoint import listing
 from zoo.checkpoints.digest import hash_chunks
+from zoo.checkpoints.io import atomic
 from zoo.errors import BadInput, warn
 from zoo.pipeline.jobs import Job, Result
 from zoo.pipeline.sweep import baseline as baselines

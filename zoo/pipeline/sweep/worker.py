@@ -14,10 +14,11 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from zoo.checkpoints import atomic
 from zoo.checkpoints.digest import hash_chunks, weights_digest
-from zoo.checkpoints.model_files import CONFIG
-from zoo.models import download, registry, sources
+from zoo.checkpoints.huggingface.model_files import CONFIG
+from zoo.checkpoints.io import atomic
+from zoo.download import urls
+from zoo.models import registry, sources
 from zoo.models.companions import companions_in
 from zoo.models.records import HubFile, ModelRecord
 from zoo.options import ModelOptions
@@ -37,7 +38,7 @@ def work(request: Mapping[str, Any]) -> Result | None:
     reads = Reads((path for paths in given.values() for path in paths), job.redactor.arguments)
     known = identify(job, given)
     # The list holds this machine's paths, so it stays out of the sweep's folder, which people publish.
-    listed = download.cache_folder() / "sweeps" / f"{known}.json"
+    listed = urls.cache_folder() / "sweeps" / f"{known}.json"
     with suppress(OSError, ValueError):
         if _identity(known, {name: state_of(name) for name in json.loads(listed.read_bytes())}) == request["earlier"]:
             return None
@@ -116,7 +117,7 @@ def _companions(record: ModelRecord) -> str:
         return ""
     if (folder := Path(record.architecture)).is_dir():
         return ascii([(name, hash_files([path])) for name, path in companions_in(folder).files.items()])
-    from zoo.models import hub
+    from zoo.download import hub
 
     return hub.fetch(replace(record.weights, filename=CONFIG, sha256=None)).parent.name
 

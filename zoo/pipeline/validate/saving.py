@@ -5,8 +5,9 @@ from pathlib import Path
 
 import torch
 
-from zoo.checkpoints import atomic, writing
+from zoo.checkpoints import writing
 from zoo.checkpoints.digest import weights_digest
+from zoo.checkpoints.io import atomic
 from zoo.checkpoints.tensor import CHUNK_BYTES, Tensor
 from zoo.errors import BadInput
 from zoo.models.torch_state import from_torch

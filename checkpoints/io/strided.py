@@ -8,8 +8,8 @@ from functools import partial
 import numpy as np
 
 from zoo.checkpoints.dtypes import DTYPES
-from zoo.checkpoints.regions import FileRegion, MemoryRegion, Region, Span, row_major_strides
-from zoo.checkpoints.streams import ByteReader
+from zoo.checkpoints.io.regions import FileRegion, MemoryRegion, Region, Span, row_major_strides
+from zoo.checkpoints.io.streams import ByteReader
 from zoo.checkpoints.tensor import CHUNK_BYTES, Tensor
 
 BLOCK_BYTES = 32 << 20

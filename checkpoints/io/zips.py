@@ -10,7 +10,7 @@ from typing import NamedTuple
 from isal.isal_zlib import crc32
 
 from zoo.checkpoints import limits
-from zoo.checkpoints.regions import CUT_SHORT, FileRegion, RegionFile
+from zoo.checkpoints.io.regions import CUT_SHORT, FileRegion, RegionFile
 from zoo.checkpoints.tensor import CHUNK_BYTES
 from zoo.errors import BadInput
 

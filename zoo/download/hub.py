@@ -12,11 +12,11 @@ from huggingface_hub.utils import disable_progress_bars
 
 from zoo import progress
 from zoo.checkpoints.formats import shards
-from zoo.checkpoints.paths import INDEX_SUFFIX
+from zoo.checkpoints.io.paths import INDEX_SUFFIX
+from zoo.download.transfer import reason_given
+from zoo.download.urls import sha256_of
 from zoo.errors import BadInput, Unavailable, ZooError, brief
-from zoo.models.download import sha256_of
 from zoo.models.records import HubFile
-from zoo.models.transfer import reason_given
 
 _WEIGHT_FILES = (
     "model.safetensors",

@@ -11,12 +11,12 @@ import numpy as np
 
 from zoo.checkpoints import arrays, notes
 from zoo.checkpoints.checkpoint import Checkpoint, listing
-from zoo.checkpoints.configs import ADAPTER
 from zoo.checkpoints.dtypes import is_float
 from zoo.checkpoints.encodings.rows import row_batches, row_reader
-from zoo.checkpoints.streams import viewed
+from zoo.checkpoints.huggingface.configs import ADAPTER
+from zoo.checkpoints.io.streams import viewed
 from zoo.checkpoints.tensor import Tensor
-from zoo.converters.cast import cast_tensor
+from zoo.converters.weights.cast import cast_tensor
 from zoo.errors import BadInput
 from zoo.models.matching import pair_names
 

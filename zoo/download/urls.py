@@ -13,11 +13,12 @@ from urllib.parse import quote, unquote, urlsplit
 from filelock import FileLock
 from platformdirs import user_cache_path
 
-from zoo.checkpoints import atomic, reading, table
+from zoo.checkpoints import reading, table
 from zoo.checkpoints.formats import shards
-from zoo.checkpoints.paths import Missing
+from zoo.checkpoints.io import atomic
+from zoo.checkpoints.io.paths import Missing
+from zoo.checkpoints.io.regions import FileRegion
 from zoo.checkpoints.pickles.weights import SeveralSets
-from zoo.checkpoints.regions import FileRegion
 from zoo.errors import BadInput, Unavailable, warn
 from zoo.models.sources import label
 from zoo.redaction import Redactor
@@ -89,7 +90,7 @@ class _Entry:
         pinned = bool(self.sha256 and self.path.exists() and sha256_of(self.path).startswith(self.sha256))
         if pinned and self.held.settled and self._others_are_pinned():
             return
-        from zoo.models import transfer
+        from zoo.download import transfer
 
         current = self.path.name
         try:
@@ -131,7 +132,7 @@ class _Entry:
 
     def _refresh(self, client: "Client", name: str) -> None:
         """Without a hash, only the server can say whether the cached copy is current."""
-        from zoo.models import transfer
+        from zoo.download import transfer
 
         path, url, known = self.path.parent / name, self._url_of(name), self.held.files.get(name, {})
         sha256 = self.sha256 if path == self.path else None

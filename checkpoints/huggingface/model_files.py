@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection
 from pathlib import Path, PurePosixPath
 
-from zoo.checkpoints import configs
-from zoo.checkpoints.paths import inside
+from zoo.checkpoints.huggingface import configs
+from zoo.checkpoints.io.paths import inside
 from zoo.errors import blaming
 
 CONFIG, GENERATION_CONFIG, MODULES = "config.json", "generation_config.json", "modules.json"

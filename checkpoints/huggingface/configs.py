@@ -4,9 +4,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from zoo.checkpoints import json_text, limits
+from zoo.checkpoints import limits
 from zoo.checkpoints.checkpoint import Checkpoint
-from zoo.checkpoints.paths import in_any_case
+from zoo.checkpoints.io import json_text
+from zoo.checkpoints.io.paths import in_any_case
 from zoo.errors import BadInput, brief
 from zoo.redaction import public_config
 

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, BinaryIO, Protocol
 
-from zoo.checkpoints import open_files
 from zoo.checkpoints.dtypes import DTYPES
+from zoo.checkpoints.io import open_files
 from zoo.checkpoints.tensor import CHUNK_BYTES, Tensor, check_shape
 from zoo.errors import BadInput
 
@@ -210,7 +210,7 @@ def stored_tensor(
     if contiguous and not big_endian:
         return Tensor(dtype, shape, Span(region, start, count * item))
 
-    from zoo.checkpoints import strided
+    from zoo.checkpoints.io import strided
 
     if contiguous or strides is None:
         tensor = Tensor(dtype, shape, lambda: region.stream(start, count * item))

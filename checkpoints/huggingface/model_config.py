@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from zoo.checkpoints.checkpoint import Checkpoint
-from zoo.checkpoints.configs import QUANTIZATION, Config, read_json
 from zoo.checkpoints.digest import fingerprint
+from zoo.checkpoints.huggingface.configs import QUANTIZATION, Config, read_json
 from zoo.checkpoints.tensor import Tensor
 from zoo.errors import BadInput
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import chain
 
 from zoo.checkpoints.dtypes import DTYPES
-from zoo.checkpoints.regions import Span
+from zoo.checkpoints.io.regions import Span
 from zoo.checkpoints.tensor import CHUNK_BYTES, Tensor
 from zoo.errors import BadInput
 

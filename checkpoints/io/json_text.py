@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from zoo.checkpoints import limits
-from zoo.checkpoints.regions import Divisible, MemoryRegion
+from zoo.checkpoints.io.regions import Divisible, MemoryRegion
 from zoo.errors import BadInput
 
 

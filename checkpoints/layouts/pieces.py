@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from zoo.checkpoints.checkpoint import Piece
 from zoo.checkpoints.dtypes import DTYPES
-from zoo.checkpoints.streams import ByteReader, joined
+from zoo.checkpoints.io.streams import ByteReader, joined
 from zoo.checkpoints.tensor import CHUNK_BYTES, Tensor, check_shape
 from zoo.errors import BadInput
 

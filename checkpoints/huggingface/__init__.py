@@ -1,0 +1,1 @@
+"""The files and settings that transformers keeps beside weights."""

@@ -1,0 +1,1 @@
+"""Changes weights one tensor at a time: casts, int8, int4 and LoRA merges."""

@@ -1,0 +1,1 @@
+"""Fetches files from the hub and from URLs, into a cache."""
