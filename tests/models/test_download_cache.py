@@ -75,7 +75,7 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setattr(download, "RETRY_PAUSES", (0, 0))
+    monkeypatch.setattr(urls, "RETRY_PAUSES", (0, 0))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as listening:
         listening.files, listening.habits, listening.script, listening.log = {"m": weights(1)}, {}, [], []

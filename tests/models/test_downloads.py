@@ -16,7 +16,7 @@ BODY = (EVERYDAY / "plain.pt").read_bytes()
 @pytest.fixture
 def server(monkeypatch):
     """On 127.0.0.1. It answers as `script` says, one entry for each request, and then properly."""
-    monkeypatch.setattr(download, "RETRY_PAUSES", (0, 0))
+    monkeypatch.setattr(urls, "RETRY_PAUSES", (0, 0))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
 
     class Handler(BaseHTTPRequestHandler):
@@ -44,7 +44,7 @@ def server(monkeypatch):
 
 @pytest.mark.parametrize("trouble", [503, "short", "stall"])
 def test_retries_and_never_keeps_a_part(server, trouble, monkeypatch):
-    monkeypatch.setattr(download, "TIMEOUT_SECONDS", 0.5)
+    monkeypatch.setattr(urls, "TIMEOUT_SECONDS", 0.5)
     server.script = [trouble] * 3
     with pytest.raises(zoo.Unavailable):
         zoo.load_checkpoint(server.url)

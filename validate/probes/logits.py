@@ -86,8 +86,7 @@ def _unpadded(route: Decision, seen: Seen) -> Decision:
 
 def _on(trial: Trial, seen: Seen) -> Trial:
     name, case = next(iter(trial.reference.outputs)), trial.case
-    given = _Given(
-        trial.runtime, Observation({name: seen.logits}, decisions=[[_unpadded(one, seen) for one in seen.routes]])
-    )
+    routes = [_unpadded(one, seen) for one in seen.routes]
+    given = _Given(trial.runtime, Observation({name: seen.logits}, decisions=[routes]))
     case = replace(case, plan=replace(case.plan, outputs=(name,)))
     return replace(trial, case=case, runtime=given, setup=replace(trial.setup, batch=seen.batch))
