@@ -27,7 +27,7 @@ from zoo.validate.policy import allowances, limits
 from zoo.validate.policy.allowances import DERIVED, LIBRARY, Allowance
 from zoo.validate.policy.records import Record, place_of
 
-_WITHOUT_A_LIMIT = ("step", "generation", "llama.cpp", "weights", "inputs", "labels")  # for --allow
+_WITHOUT_A_LIMIT = ("step", "generation", "llama.cpp", "weights", "inputs")  # for --allow
 _NO_FLOAT_COPY = "its integer operators have no float form, so zoo can't tell their rounding from a fault"
 _NO_CLOSER_CHECK = "this arithmetic alone moves this model as far, and the run shows no layers that could tell"
 

@@ -34,7 +34,8 @@ GENERATION = ("cached decoding", "left padding", "far positions")
 END_TO_END = ("outputs", "loss", "gradients", "buffers")  # those that a record holds
 LIMITS = [
     Limit(("tensors", "tied copies", "extra state"), _always(1e-6)),
-    Limit(("settings", "context length", "tokenizer", "chat template", "exact", "equal replicas"), _always(0.0)),
+    Limit(("settings", "context length", "labels", "generation config", "sentence steps"), _always(0.0)),
+    Limit(("tokenizer", "chat template", "processor", "exact", "equal replicas"), _always(0.0)),
     Limit(("outputs", "expected"), *_VALUES, "outputs"),
     Limit(("loss",), *_VALUES, "loss"),
     Limit(("buffers",), *_VALUES, "buffers"),
