@@ -121,14 +121,15 @@ def test_embedding_takes_the_encoder_of_a_model_with_a_head():
 
 
 @pytest.mark.parametrize("name", ["dinov2", "t5"])
-def test_a_record_that_was_made_on_the_plain_batch_still_applies(name, monkeypatch):
+def test_a_record_of_another_batch_is_not_passed_over_in_silence(name, monkeypatch):
     repos.saved(name)
     with monkeypatch.context() as patch:
         patch.setattr("zoo.tasks.table.TASKS", [Task])
         recorded = zoo.validate_model("hf:repo", record=True, device="cpu", checks="inference")
     assert records.read(Path(recorded.written[0]))
-    report = zoo.validate_model("hf:repo", device="cpu", checks="inference")
-    assert (report.passed, report.tolerances, report.batch) == (True, "recorded", recorded.batch)
+    with pytest.warns(zoo.ZooWarning, match="does not apply. --record"):
+        report = zoo.validate_model("hf:repo", device="cpu", checks="inference")
+    assert (report.passed, report.tolerances) == (True, "derived") and report.batch != recorded.batch
 
 
 def test_the_task_is_in_the_json(cli):

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, Protocol
 
 from zoo.checkpoints.reading import format_of, locate
@@ -31,7 +32,10 @@ def open_reference(given: Any, request: Request) -> Subject:
     """Its runtime is the one that was asked for, so that it can be its own candidate."""
     source = _located(given) if isinstance(given, str | os.PathLike) and os.path.isfile(given) else Source(given)
     backend = next((one for one in BACKENDS if one.RUNS_IN_FLOAT64 and one.recognises(source)), module)
-    return backend.open_subject(source, request, None)
+    subject = backend.open_subject(source, request, None)
+    if backend is not module:
+        subject.model.record = replace(subject.model.record, name=sources.label(given))
+    return subject
 
 
 def open_candidate(given: Any, request: Request, reference: Subject) -> Subject:

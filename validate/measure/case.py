@@ -63,6 +63,8 @@ class Case:
         check = "step" if stage == "training" else "outputs"
         if why := self.candidate.runtime.why_not(stage):
             return Gap.of_check(stage, check, why, applies=self.candidate.runtime.could_run_any_stage)
+        if self.reference.exact.why_not(stage):
+            return Gap.of_check(stage, check, "the reference has no backward pass", applies=False)
         if self.candidate.stored is not None and self.reference.why_not_exact:
             return Gap.of_check(stage, check, self.reference.why_not_exact)
         if stage == "training" and self.meaning.rounding_error and self.candidate.meaning is None:

@@ -54,7 +54,7 @@ WEIGHT_EPSILONS = 1.5
 TIE_MARGINS, LEAST_AGREEMENT = (0.3, 0.3, 0.17, 0.03), 0.5  # by rounding: 3 times the noise at its floor in decibels
 CONVINCING, LEAST_SNR_DB = 0.95, 0.0
 
-_BASELINE = "The reference's own code, on the CPU in the candidate's arithmetic and under its decisions"
+_BASELINE = "The baseline error: of the reference's code on the CPU, in the candidate's arithmetic"
 _IN_ORDER = "The reference with its products of 1,024 terms or more summed in one float32 accumulator, as on a GPU"
 _NUDGE = "The candidate again, with the 16-bit tensors that stand for nothing in the model moved by half a step"
 _SENSITIVE = "The baseline error alone is past a third of the ceiling, and the layers or a float32 copy are judged"
@@ -159,7 +159,7 @@ ALLOWANCES = [
     DERIVED,
     Allowance("long sums", _OF_A_RUN, _IN_ORDER, Evidence.IN_ORDER, 3, arithmetics=("fp32",)),
     LAYER_SUMS,
-    Allowance("large angles", GENERATION[2:], _BASELINE, Evidence.BASELINE, 3, 5e-2),
+    Allowance("large angles", GENERATION[2:], "The baseline error", Evidence.BASELINE, 3, 5e-2),
     CONSTANTS,
     ROUNDING,
     Allowance(
@@ -177,15 +177,31 @@ ALLOWANCES = [
         Evidence.UNSEEN_TIES,
         beside_a_record=True,
     ),
-    Allowance("drift", ("decisions",), _BASELINE, Evidence.DRIFT, 30, inf, arithmetics=(*_FLOATS[1:], "int8")),
-    Allowance("flips", ("decisions",), _BASELINE, Evidence.BASELINE, 2, inf, arithmetics=(*_FLOATS[1:], "int8")),
+    Allowance(
+        "drift",
+        ("decisions",),
+        "The baseline error of the outputs",
+        Evidence.DRIFT,
+        30,
+        inf,
+        arithmetics=(*_FLOATS[1:], "int8"),
+    ),
+    Allowance(
+        "flips",
+        ("decisions",),
+        "The baseline's own flips",
+        Evidence.BASELINE,
+        2,
+        inf,
+        arithmetics=(*_FLOATS[1:], "int8"),
+    ),
     _sensitive("sensitive outputs", "inference", 0.5),
     _sensitive("sensitive step", "training", inf),
     Allowance(
         "cancelling parts",
         ("outputs by part",),
-        _BASELINE,
-        bound="A part is left to the whole's check where its baseline error is past a tenth of the ceiling",
+        "Its baseline error is past a tenth of the ceiling",
+        bound="That part is left to the check of the whole",
     ),
     Allowance(
         "zero gradients",

@@ -56,11 +56,12 @@ class Record:
     limits: Mapping[str, float] = field(default_factory=dict)  # by the keys of checks
     accepted: Mapping[Place, float] = field(default_factory=dict)  # limits, where a library's algorithm is the cause
     detail: str = ""  # in words: where they are from, or why there are none
-    note: str | None = None
+    warning: str | None = None  # The user's own record is for nearly this run.
     is_for_other_weights: bool = False  # Then its limits hold only where the derived ones are not tighter.
     arithmetic: str = "fp32"  # of the runs that its limits are for
 
 
+_AGAIN = "--record adds an entry for this run"
 _ACCEPTED = {"check": str, "layer": str, "worst": float, "limit": float, "cause": str}
 _MATCHED = {item.name: item.type for item in fields(Conditions)}
 
@@ -101,18 +102,19 @@ def find(models: list[str], conditions: Conditions, folder: str | None) -> Recor
         noted = entry.get("measured", {})
         made = ", ".join(str(noted[key]) for key in ("date", "hardware") if key in noted)
         detail = f"from {_shown(path)} ({made}, torch {noted.get('torch', 'unknown')})"
-        note = f"{_shown(path)} is for other weights, so the tighter of its limit and the derived one holds. "
-        note += "--record adds an entry for these"
+        note = f"{_shown(path)} is for other weights, so the tighter of its limit and the derived one holds. {_AGAIN}"
         arithmetic = conditions.precision.removeprefix("stored-")
         return Record(_limits_of(entry), accepted, detail, note if differing else None, bool(differing), arithmetic)
-    reasons = []
+    reasons, warning = [], None
     for path in dict.fromkeys(path for path, *_ in found):
         _, entry, differing = min((one for one in found if one[0] == path), key=lambda one: len(one[2]))
         other = (
             "other weights" if key == "weights" else f"{key} {str(entry[key]).lower()}" for key in sorted(differing)
         )
         reasons.append(f"{_shown(path)} is for {' and '.join(other)}")
-    return Record(accepted=accepted, detail="; ".join(reasons) or f"there is no record of {models[0]}")
+        if path.parent != SHIPPED and differing <= {"weights", "batch", "inputs"}:
+            warning = f"{reasons[-1]}, so it does not apply. {_AGAIN}"
+    return Record({}, accepted, "; ".join(reasons) or f"there is no record of {models[0]}", warning)
 
 
 def _shown(path: Path) -> str:

@@ -88,11 +88,6 @@ class Task:
                 f"{size} {self.medium.shipped_kind} are past the limit of {self.medium.most_samples:,} in a batch"
             )
 
-    @property
-    def has_own_batches(self) -> bool:
-        """Whether its default batch may differ from that of a model of no known task."""
-        return bool(self.name and self.main_input) and (self.has_a_decoder or not isinstance(self.medium, Text))
-
     def test_size(self, batches: int, available: int) -> int:
         """How many of the user's samples to measure on."""
         return batches * self.batch_size

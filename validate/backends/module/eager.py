@@ -394,4 +394,5 @@ def _all_kept(tensors: Mapping[str, torch.Tensor]) -> Tensors:
 
 def _kept(tensor: torch.Tensor, copy: bool = True) -> torch.Tensor:
     plain = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
+    plain = widened(plain) if plain.itemsize == 1 else plain  # Few operators take float8.
     return plain.to("cpu", copy=copy, memory_format=torch.contiguous_format).contiguous()

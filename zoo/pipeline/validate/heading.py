@@ -16,7 +16,7 @@ def heading_of(
     report.precision, report.executor, report.algorithms = runtime.precision, runtime.executor, algorithms
     report.batch, report.task = f"{batch.shape.replace(';', ' and ')} ({batch.kind})", case.task.name
     report.mapping, report.tolerances_detail, report.optimizer = model.mapping, record.detail, str(case.optimizer)
-    report.notes += filter(None, [record.note])
+    report.notes += filter(None, [record.warning])
     if case.samples and "inference" in case.plan.stages:
         report.notes.append(f"quality is measured on {case.samples.description}")
     if environment is None:

@@ -25,13 +25,13 @@ RECORDED_SEEDS = 3
 def find(reference: Subject, case: Case, asked: ValidateOptions) -> Record:
     names = registry.record_names(reference.model.record)
     missing = records.warn_of_missing([names], asked.tolerances, asked.strict)
-    if (found := _applying(names, case, asked)).is_for_other_weights:
-        warn(str(found.note))
+    if (found := _applying(names, case, asked)).warning:
+        warn(found.warning)
     moved = [
         key for key, one in found.limits.items() if limits.of(key.split(".")[1], found.arithmetic).clamped(one) != one
     ]
     clamped = f"the recorded limit of {listing(moved)} is outside the range that a record may set" * bool(moved)
-    return replace(found, note="; ".join(filter(None, (missing, found.note, clamped))) or None)
+    return replace(found, warning="; ".join(filter(None, (missing, found.warning, clamped))) or None)
 
 
 def _applying(names: list[str], case: Case, asked: ValidateOptions) -> Record:

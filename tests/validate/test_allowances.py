@@ -1,0 +1,405 @@
+"""Each allowance lets an honest candidate through, and a gross fault beside it still fails."""
+
+import copy
+import dataclasses
+import re
+from functools import partial
+from types import SimpleNamespace
+from unittest import mock
+
+import nets
+import numpy as np
+import pytest
+import repos
+import stand_in
+import torch
+from onnxruntime import quantization
+from safetensors.torch import save_file
+from support import ROOT, exported
+from torch import nn
+
+import zoo
+from zoo.validate.backends import module as module_backend
+from zoo.validate.backends import table
+from zoo.validate.backends.onnx import unrounding
+from zoo.validate.policy import limits
+from zoo.validate.policy.allowances import ALLOWANCES
+
+X = nets.noise(8, 12)
+CASES = {}
+
+
+def case(*names):
+    """Of a function that takes `faulty`, and returns a report."""
+
+    def register(function):
+        CASES.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+def judge(model, candidate, inputs=X, checks="inference", **options):
+    return zoo.validate_model(model, candidate=candidate, inputs=inputs, checks=checks, **{"device": "cpu"} | options)
+
+
+class Net(nn.Module):
+    def __init__(self, how, **tensors):
+        super().__init__()
+        self.net, self.how = nets.seeded(nets.mlp), how
+        for name, tensor in tensors.items():
+            self.register_buffer(name, tensor)
+
+    def forward(self, x):
+        return self.how(self, x)
+
+
+def high(module, faulty, by=1.01):
+    """A copy, whose outputs are too high if it is to be faulty."""
+    port = copy.deepcopy(module)
+    if faulty:
+        next(part for part in port.modules() if isinstance(part, nn.Linear)).register_forward_hook(
+            lambda _, inputs, output: output * by
+        )
+    return port
+
+
+def in_half(module):
+    save_file({name: one.half().contiguous() for name, one in module.state_dict().items()}, "half.safetensors")
+    return "half.safetensors"
+
+
+def losing_digits(offset):
+    return Net(lambda self, x: self.net((x + offset) - offset))
+
+
+@case("encoding")
+def stored_in_half(faulty):
+    port = nets.seeded(nets.mlp)
+    port.fc1.weight.data[3] *= 1.01 if faulty else 1
+    return judge(nets.seeded(nets.mlp), in_half(port))
+
+
+@case("computed")
+def folded_norm(faulty):
+    module = nets.seeded(lambda: nn.Sequential(nn.Linear(12, 12), nn.BatchNorm1d(12)))
+    module[1].running_var += nets.noise(12).abs()
+    port = nn.utils.fuse_linear_bn_eval(*module)
+    port.weight.data[3] *= 1.01 if faulty else 1 + 5e-6
+    return judge(module, nn.Sequential(port))
+
+
+@dataclasses.dataclass
+class Grid:
+    bits: int
+    block: tuple
+    name, quantized = "grid", True
+
+    def steps(self, exact):
+        runs = np.abs(exact).reshape(-1, self.block[1]).max(1, keepdims=True) / (2 ** (self.bits - 1) - 1)
+        return np.broadcast_to(runs, (len(runs), self.block[1])).reshape(exact.shape)
+
+
+def on_a_grid(bits, change, declared=True):
+    """`change` takes the codes before rounding."""
+    module, grid = nets.seeded(nn.Linear, 64, 16), Grid(bits, (1, 32))
+    port, steps = copy.deepcopy(module), torch.tensor(grid.steps(module.weight.detach().numpy()))
+    port.weight.data = change(module.weight.data / steps).round() * steps
+
+    def open_subject(*args):
+        subject = module_backend.open_subject(*args)
+        stored = tuple(dataclasses.replace(one, encoding=grid) if one.is_matrix else one for one in subject.stored)
+        return dataclasses.replace(subject, stored=stored, declares_compensation=declared)
+
+    backend = SimpleNamespace(RUNS_IN_FLOAT64=False, recognises=lambda _: True, open_subject=open_subject)
+    with mock.patch.object(table, "BACKENDS", [backend]):
+        return judge(module, port, nets.noise(8, 1) + nets.noise(8, 64, seed=1) / 20, min_snr=0, min_agreement=0)
+
+
+def carrying_the_error(codes):
+    """For inputs that are nearly equal, this is what GPTQ does."""
+    return codes.cumsum(1).round().diff(dim=1, prepend=codes[:, :1] * 0)
+
+
+@case("compensated rounding")
+def compensated(faulty):
+    return on_a_grid(8, lambda codes: carrying_the_error(codes) * torch.tensor([1 + 0.2 * faulty, *[1] * 15])[:, None])
+
+
+def test_noise_of_a_step_is_no_compensation_unless_the_file_declares_it():
+    def noisy(codes):
+        return codes + nets.noise(*codes.shape, seed=3) / 2
+
+    assert on_a_grid(8, carrying_the_error, declared=False).passed and on_a_grid(8, noisy).passed
+    assert "declares no compensation" in on_a_grid(8, noisy, declared=False).summary
+
+
+@case("fitted scales")
+def one_block_clipped(faulty):
+    def change(codes):
+        codes[0, :32] = (codes[0, :32] + 1.4 * nets.noise(32).sign()).round()
+        codes[5] *= 1 - faulty
+        return codes
+
+    return on_a_grid(4, change)
+
+
+def equalized():
+    port, factors = nets.seeded(nets.mlp), nets.noise(32).exp()
+    port.fc1.weight.data *= factors[:, None]
+    port.fc1.bias.data *= factors
+    port.fc2.weight.data /= factors
+    return port
+
+
+@case("rescaled channels", "corrected bias")
+def rescaled(faulty):
+    port = equalized()
+    port.fc1.bias.data += 0.1 * faulty
+    return judge(nets.seeded(nets.mlp), port)
+
+
+@case("rounding")
+def rescaled_and_rounded(faulty):
+    return judge(nets.seeded(nets.mlp), high(equalized(), faulty, 1.05).half())
+
+
+class Lookup(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = nn.Embedding(300, 16), nn.Linear(16, 8)
+
+    def forward(self, ids):
+        return self.head(self.table(ids))
+
+
+@case("made up for")
+def table_turned(faulty):
+    port, turn = nets.seeded(Lookup), torch.linalg.qr(nets.noise(16, 16))[0]
+    port.table.weight.data, port.head.weight.data = port.table.weight.data @ turn, port.head.weight.data @ turn
+    port.table.weight.data[[250, 260]] = port.table.weight.data[[260, 250] if faulty else [250, 260]]
+    return judge(nets.seeded(Lookup), port, torch.arange(64).view(8, 8))
+
+
+@case("folded")
+def gain_in_the_code(faulty):
+    gain, rare = nets.noise(4), nets.noise(12, 4)
+    module = Net(
+        lambda self, x: torch.where(x[:, :1] > 9, x @ self.rare, self.net(x) * self.gain), gain=gain, rare=rare
+    )
+    kept = {} if faulty else {"rare": rare}
+    return judge(module, Net(lambda self, x: self.net(x) * gain.to(x), **kept))
+
+
+@case("derived")
+def ill_conditioned(faulty):
+    return judge(module := losing_digits(3000), high(module, faulty))
+
+
+class InOrder(nn.Linear):
+    def forward(self, x):
+        total = self.bias.expand(len(x), -1)
+        for column, row in zip(x.T, self.weight.T, strict=True):
+            total = total + column[:, None] * row
+        return total
+
+
+@case("long sums")
+def head_over_a_vocabulary(faulty):
+    module = nets.seeded(lambda: nn.Sequential(nn.Linear(12, 16), nn.Tanh(), nn.Linear(16, 30_000)))
+    module[2].weight.data = module[2].weight.data / 4 + 1
+    module[2].bias.data[:3] += 17
+    with stand_in.installed():
+        return judge(module, high(module, faulty), checks="training", device="gpu")
+
+
+@case("long sums in a layer")
+def summed_in_order(faulty):
+    module = nets.seeded(nn.Linear, 8192, 4)
+    module.weight.data[:] = 0.1 + nets.noise(4, 1) / 100
+    port = high(module, faulty, 1.001)
+    port.__class__ = InOrder
+    return judge(module, port, 1 + nets.noise(2, 1).expand(2, 8192) / 10)
+
+
+@case("large angles")
+def a_million_positions(faulty):
+    module = repos.module("llama", max_position_embeddings=2**21)
+    port = copy.deepcopy(module)
+    if faulty:
+        port.model.rotary_emb.register_forward_pre_hook(
+            lambda _, args, named: (args, named | {"position_ids": named["position_ids"].clamp(max=4096)}),
+            with_kwargs=True,
+        )
+    return judge(module, port, None)
+
+
+@case("rounded constants")
+def table_in_half(faulty):
+    def table():
+        return torch.arange(12.0).sin()
+
+    port = Net(lambda self, x: self.net(x + self.table), table=table().half())
+    return judge(Net(lambda self, x: self.net(x + table().to(x))), high(port, faulty), checks="inference,training")
+
+
+@case("int8 activations")
+def unknown_operator(faulty):
+    module, port = nets.seeded(nets.mlp), nets.seeded(nets.mlp)
+    port.relu = nn.LeakyReLU(0.06) if faulty else port.relu
+    quantization.quantize_dynamic(exported(port, X), "int8.onnx", reduce_range=True)
+    with mock.patch.dict(unrounding._LOWERINGS):
+        del unrounding._LOWERINGS["MatMulInteger"]
+        report = judge(module, "int8.onnx")
+    assert [row.status for row in report.failed_checks][:1] == ["inconclusive"] * faulty
+    return report
+
+
+@case("unseen ties")
+def tie_broken_the_other_way(faulty):
+    inputs, faint = X.clone(), torch.tensor([0.01, *[1] * 11])
+    inputs[0, 0] = 1e-7
+    port = Net(lambda self, x: self.net(x * (x.detach() - 1e-6).sign().add(1).div(2) * faint.to(x)))
+    if faulty:
+        port.net.fc1.weight.register_hook(lambda gradient: gradient * 1.1)
+    return judge(Net(lambda self, x: self.net(x.relu() * faint.to(x))), port, inputs, "training")
+
+
+def drifting(share, offset, faulty):
+    def with_a_kink_at(kink, offset):
+        return Net(lambda self, x: self.net(x + share * (((x / 20 + offset) - offset) - kink).relu()))
+
+    return judge(with_a_kink_at(0, 200), with_a_kink_at(0.2 * faulty, offset).half(), checks="training")
+
+
+case("drift")(partial(drifting, 5, 200))
+case("flips")(partial(drifting, 0.1, 400))
+
+
+@case("sensitive outputs")
+def sensitive_inference(faulty):
+    return judge(module := losing_digits(600), high(module, faulty, 1.05).half(), min_snr=0, min_agreement=0)
+
+
+@case("sensitive step")
+def sensitive_training(faulty):
+    return judge(module := losing_digits(3000), high(module, faulty, 1.05).half(), checks="training")
+
+
+def test_without_a_closer_check_a_sensitive_model_is_inconclusive():
+    class Sensitive(nn.Linear):
+        def forward(self, x):
+            return (super().forward(x) + 300) - 300
+
+    options = {"precision": "fp16", "executor": "export"}
+    report = judge(nets.seeded(Sensitive, 12, 4), None, **options)
+    assert not report.passed and report.summary.startswith("INCONCLUSIVE: inference outputs")
+
+
+@case("cancelling parts")
+def one_channel_cancels(faulty):
+    def with_sizes(second):
+        sizes, offsets = torch.tensor([1e-4, second, 9, 9]), torch.tensor([100.0, 0, 0, 0])
+        return Net(lambda self, x: (self.net(x) * sizes.to(x) + offsets.to(x)) - offsets.to(x))
+
+    return judge(with_sizes(1e-3), with_sizes(1.05e-3 if faulty else 1e-3))
+
+
+def with_gradient(module, name, change, faulty):
+    port = copy.deepcopy(module)
+    if faulty:
+        port.get_parameter(name).register_hook(change)
+    return port
+
+
+@case("zero gradients")
+def bias_before_a_norm(faulty):
+    module = nets.seeded(lambda: nn.Sequential(nn.Linear(12, 12), nn.BatchNorm1d(12), nn.Linear(12, 4)))
+    return judge(module, with_gradient(module, "0.bias", lambda gradient: gradient + 1e-3, faulty), checks="training")
+
+
+@case("sums over the batch")
+def bias_under_a_mean(faulty):
+    module = nets.seeded(lambda: nn.Sequential(nn.Conv2d(1, 4, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten()))
+    port = with_gradient(module, "0.bias", lambda gradient: gradient * 1.1, faulty)
+    return judge(module, port, nets.noise(2, 1, 300, 300), "training")
+
+
+@case("rounded weight")
+def large_weight(faulty):
+    module = Net(lambda self, x: self.net(x) - 500)
+    module.net.fc2.bias.data += 500
+    rate = 0.12 if faulty else 0.1
+    return judge(module, module, checks="training", candidate_optimizer=lambda m: torch.optim.SGD(m.parameters(), rate))
+
+
+@case("accepted")
+def cudnn_loses(faulty):
+    def lossy(by):
+        module = nets.seeded(nets.mlp)
+        module.fc1.register_forward_hook(lambda _, __, y: y * by if y.is_cuda and torch.backends.cudnn.enabled else y)
+        return module
+
+    with stand_in.installed():
+        assert judge(lossy(1.0001), None, device="gpu", record=True).passed
+        return judge(lossy(1.01 if faulty else 1.0001), None, device="gpu")
+
+
+@case("near ties")
+def twin_classes(faulty):
+    module = nets.seeded(nets.mlp)
+    module.fc2.weight.data[1] = module.fc2.weight.data[0] + nets.noise(32) * 1e-4
+    module.fc2.bias.data[:2] = 0
+    module.fc2.bias.data += 1000 * faulty  # Then float16 can't tell the classes apart, at a ratio of 70 dB.
+    return judge(module, copy.deepcopy(module).half(), nets.noise(256, 12))
+
+
+@case("the task's figures")
+def clear_classes(faulty):
+    module = Net(lambda self, x: (x[:, :4] + 100) - 100)
+    inputs = nets.noise(64, 12) / 4 + 2 * (1 - faulty) * torch.eye(12)[torch.arange(64) % 4]
+    return judge(module, copy.deepcopy(module).half(), inputs, task="classify")
+
+
+def test_every_allowance_has_a_case():
+    assert sorted(CASES) == sorted(allowance.name for allowance in ALLOWANCES)
+
+
+@pytest.mark.parametrize("allowance", ALLOWANCES, ids=lambda allowance: allowance.name)
+def test_it_lets_the_honest_through_and_no_gross_fault(allowance):
+    honest = CASES[allowance.name](False)
+    assert honest.passed, honest.summary
+    if allowance.evidence or allowance.name in ("accepted", "near ties", "the task's figures"):
+        assert allowance.name in {name for row in honest.checks for name in row.allowances}
+    assert not CASES[allowance.name](True).passed
+
+
+def table_of_the_policy():
+    def number(value):
+        return re.sub(r"e-0", "e-", f"{value:.0e}" if 0 < value < 0.1 else f"{value:g}")
+
+    def ranges(row):
+        pairs = list(zip(row.least, row.most or row.least, strict=True))[:3]
+        cells = [" to ".join(map(number, dict.fromkeys(pair))) for pair in pairs]
+        return cells[0] if len(set(cells)) == 1 else "; ".join(cells)
+
+    def bound(one):
+        most = "the ceiling" if one.most is None else number(one.most)
+        times = f"{one.times:g} times that" + f", up to {most}" * (most != "inf")
+        return one.bound or (times if one.times < np.inf else f"Up to {most}")
+
+    def scope(one):
+        checks = "end to end" if len(one.scope) > 8 else ", ".join(one.scope)
+        return checks + f", in {', '.join(one.arithmetics)}" * (
+            len(one.arithmetics) < 4 or "fp32" not in one.arithmetics
+        )
+
+    rows = [(", ".join(row.checks), "Limit", ranges(row), "") for row in limits.LIMITS]
+    rows += [(name, "Floor", "; ".join(f"{one:g}" for one in row.defaults), "") for name, row in limits.FLOORS.items()]
+    rows += [(scope(one), f"`{one.name}`", bound(one), one.shown_by) for one in ALLOWANCES]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def test_the_docs_have_the_policys_table():
+    table = table_of_the_policy()
+    assert f"|---|\n{table}\n\n" in (ROOT / "docs" / "validation.md").read_text(), f"It should be:\n{table}"
