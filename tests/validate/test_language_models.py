@@ -88,10 +88,10 @@ def test_a_folder_that_is_only_written_otherwise_passes(folders):
     assert report.passed and check(report, "weights.chat template").compared, report.summary
 
 
-def test_a_folder_without_a_tokenizer_says_so(folders):
+def test_a_folder_without_the_models_tokenizer_fails(folders):
     shutil.copytree(folders["llama"], "copy", ignore=shutil.ignore_patterns("tok*", "chat*"))
     report = judged(folders["llama"], "copy")
-    assert report.passed and "the tokenizer" in unchecked(report)
+    assert failed(report) == ["weights.tokenizer"] and "lacks chat_template.jinja, tokenizer.json" in report.summary
 
 
 def test_another_end_of_text_is_named(folders):

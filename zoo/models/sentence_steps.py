@@ -71,36 +71,37 @@ class SentenceSteps:
 
     @classmethod
     def of(cls, record: ModelRecord) -> "SentenceSteps | None":
-        listed = [(kind, folder) for kind, folder in _listed(record) if kind not in ("Transformer", "Dropout")]
+        listed = [(kind, folder) for kind, folder in listed_steps(record) if kind not in ("Transformer", "Dropout")]
         if not listed:
             return None
         if unknown := [kind for at, (kind, _) in enumerate(listed) if kind not in (_AFTER if at else ["Pooling"])]:
             raise UnknownStep(f"zoo does not know the step {unknown[0]} in its {_INDEX}")
         with blaming(f"can't read the steps that the {_INDEX} of {record.name} lists"):
-            poolings = _poolings(_json(record, listed[0][1] / "config.json"))
+            poolings = poolings_of(_json(record, listed[0][1] / "config.json"))
             return cls(poolings, tuple(_AFTER[kind](record, folder) for kind, folder in listed[1:]))
 
 
 def lists_steps(record: ModelRecord) -> bool:
     """Whether it is a model for sentence embeddings. Offline, a list that was never fetched counts as none."""
     try:
-        return any(kind == "Pooling" for kind, _ in _listed(record))
+        return any(kind == "Pooling" for kind, _ in listed_steps(record))
     except Unavailable:
         return False
 
 
 def step_folders(record: ModelRecord) -> list[str]:
     """Of the steps whose weights are applied here. Only a model folder shows those among its own."""
-    listed = _listed(record) if Path(record.architecture).is_dir() else []
+    listed = listed_steps(record) if Path(record.architecture).is_dir() else []
     return [str(folder) for kind, folder in listed if kind in _AFTER]
 
 
-def _listed(record: ModelRecord) -> list[tuple[str, PurePosixPath]]:
+def listed_steps(record: ModelRecord) -> list[tuple[str, PurePosixPath]]:
     if record.library != "hf" or _file(record, PurePosixPath(_INDEX)) is None:
         return []
     with blaming(f"can't read the {_INDEX} of {record.name}"):
         entries = _json(record, PurePosixPath(_INDEX))
-        return [(_kind_of(entry["type"]), PurePosixPath(entry.get("path", ""))) for entry in entries]
+        named = {entry.get("name", at): entry for at, entry in enumerate(entries)}  # A namesake replaces a step.
+        return [(_kind_of(entry["type"]), PurePosixPath(entry.get("path", ""))) for entry in named.values()]
 
 
 def _kind_of(class_path: str) -> str:
@@ -108,11 +109,9 @@ def _kind_of(class_path: str) -> str:
     return class_path.rpartition(".")[2] if class_path.startswith("sentence_transformers.") else class_path
 
 
-def _poolings(settings: dict[str, Any]) -> tuple[str, ...]:
-    switched = [
-        name for name, (switch, _) in _POOLINGS.items() if settings.get(f"pooling_mode_{switch}", name == "mean")
-    ]
-    named = settings.get("pooling_mode") or switched
+def poolings_of(settings: dict[str, Any]) -> tuple[str, ...]:
+    switched = [name for name, (switch, _) in _POOLINGS.items() if settings.get(f"pooling_mode_{switch}")]
+    named = settings.get("pooling_mode") or switched or "mean"
     names = (named,) if isinstance(named, str) else tuple(named)
     if not names or set(names) - _POOLINGS.keys():
         raise UnknownStep(f"zoo does not know the pooling {named!r}")
@@ -120,7 +119,7 @@ def _poolings(settings: dict[str, Any]) -> tuple[str, ...]:
 
 
 def _dense(record: ModelRecord, folder: PurePosixPath) -> Step:
-    settings, weights = _json(record, folder / "config.json"), _weights(record, folder)
+    settings, weights = _json(record, folder / "config.json"), weights_of(record, folder)
     named = settings.get("activation_function") or "torch.nn.Tanh"
     activation = _ACTIVATIONS.get(named.rpartition(".")[2]) if named.startswith("torch.nn.") else None
     if activation is None or settings.get("use_residual") or weights.keys() - {"linear.weight", "linear.bias"}:
@@ -130,7 +129,7 @@ def _dense(record: ModelRecord, folder: PurePosixPath) -> Step:
 
 
 def _layer_norm(record: ModelRecord, folder: PurePosixPath) -> Step:
-    gain, shift = (_weights(record, folder)[f"norm.{name}"] for name in ("weight", "bias"))
+    gain, shift = (weights_of(record, folder)[f"norm.{name}"] for name in ("weight", "bias"))
     return lambda values: functional.layer_norm(values, gain.shape, gain.to(values), shift.to(values))
 
 
@@ -141,10 +140,10 @@ _AFTER: dict[str, Callable[[ModelRecord, PurePosixPath], Step]] = {
 }
 
 
-def _weights(record: ModelRecord, folder: PurePosixPath) -> dict[str, torch.Tensor]:
+def weights_of(record: ModelRecord, folder: PurePosixPath) -> dict[str, torch.Tensor]:
     path = _file(record, folder / "model.safetensors") or _required(record, folder / "pytorch_model.bin")
     with open_path(path) as file:
-        return {name: to_torch(dequantized(tensor)).float() for name, tensor in file.items()}
+        return {name: to_torch(dequantized(tensor)) for name, tensor in file.items()}
 
 
 def _json(record: ModelRecord, name: PurePosixPath) -> Any:

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -46,7 +47,8 @@ class Texts:
         """As transformers builds it, which may not be what tokenizer.json says. None where there is none."""
         from zoo.models import transformers_models
 
-        return transformers_models.tokenizer(self.record)
+        with suppress(BadInput):
+            return transformers_models.stock_tokenizer(self.record)
 
     @cached_property
     def as_written(self) -> Any:
@@ -61,10 +63,14 @@ class Texts:
 
     @property
     def template(self) -> "ChatTemplate | None":
-        found = getattr(self.loaded, "chat_template", None)
-        text = found.get("default") if isinstance(found, dict) else found
+        return self.templates_of(self.loaded).get("default")
+
+    def templates_of(self, owner: Any) -> dict[str, "ChatTemplate"]:
+        """Those of the tokenizer or of a processor, by name."""
+        found = getattr(owner, "chat_template", None)
         tokens = {name: token for name in _SPECIAL if (token := getattr(self.loaded, name, None))}
-        return ChatTemplate(text, tokens) if text else None
+        named = found if isinstance(found, dict) else {"default": found}
+        return {name: ChatTemplate(text, tokens) for name, text in named.items() if text}
 
 
 class Rendered(NamedTuple):

@@ -3,8 +3,9 @@
 import copy
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
@@ -20,7 +21,7 @@ from zoo.checkpoints.reading import open_path
 from zoo.download import hub
 from zoo.errors import BadInput, Unavailable, blaming, install_hint, warn
 from zoo.models import stored
-from zoo.models.fitting import Fit
+from zoo.models.fitting import Fit, fit
 from zoo.models.matching import COUNTER, Mismatch, pair_names
 from zoo.models.records import HubFile, ModelRecord
 from zoo.models.sentence_steps import lists_steps, step_folders
@@ -31,7 +32,7 @@ try:
 except ImportError:
     raise Unavailable(f"hub models need transformers: {install_hint('text')}") from None
 
-_OFTEN_UNPUBLISHED = ("masked_spec_embed",)
+Loaded = tuple[nn.Module, list[str], list[str]]  # a module, the tensors that it lacks, and those that it has no use for
 
 
 def construct(record: ModelRecord, arguments: Mapping[str, Any]) -> nn.Module:
@@ -45,7 +46,7 @@ def load(record: ModelRecord, path: Path, arguments: Mapping[str, Any], as_store
     model_class, config = _class_and_config(record, arguments)
     with open_path(path) as checkpoint:
         module, missing, unused = (_as_stored if as_stored else from_weights)(model_class, config, checkpoint)
-    if missing:
+    if missing := without_unpublished(module, missing):
         raise Mismatch(f"the weights of {record.name} lack, or have another shape for: {listing(missing)}")
     steps = tuple(f"{folder}." for folder in step_folders(record)) if unused else ()
     if unused := [name for name in unused if not (name.endswith(COUNTER) or name.startswith(steps))]:
@@ -60,13 +61,15 @@ def outline(record: ModelRecord, arguments: Mapping[str, Any]) -> nn.Module:
         return _without_weights(model_class, config)
 
 
-def config_of(record: ModelRecord) -> Any:
-    """As transformers reads it, with the defaults of all that the file leaves out."""
+def config_of(record: ModelRecord, known: Any = None) -> Any:
+    """As transformers reads it, with the defaults of all that the file leaves out. `known` is a caller's own class."""
     settings = _settings(record)
-    if settings.get("model_type") not in transformers.CONFIG_MAPPING:
-        raise BadInput(f"transformers does not know its model_type {settings.get('model_type')!r}")
     with quiet(), blaming(f"can't read the config of {record.name}"):
-        config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(without_kernels(settings))
+        if not (known and known.model_type == settings.get("model_type", "")):
+            if settings.get("model_type") not in transformers.CONFIG_MAPPING:
+                raise BadInput(f"transformers does not know its model_type {settings.get('model_type')!r}")
+            known = transformers.CONFIG_MAPPING[settings["model_type"]]
+        config = known.from_dict(without_kernels(settings))
     config.use_cache = False
     return config
 
@@ -74,11 +77,17 @@ def config_of(record: ModelRecord) -> Any:
 def fit_saved_names(checkpoint: Checkpoint, module: Any, by_name: Mismatch) -> Fit:
     """transformers saves some models under other names than their modules have, and knows the way back."""
     checkpoint = gathered(checkpoint)
+    stale = getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()  # such as GPT-2's causal masks
+    paired = set(pair_names(checkpoint, module.state_dict()).values())
+    if dropped := [name for name in checkpoint if name not in paired and any(re.search(one, name) for one in stale)]:
+        entries = {name: entry for name, entry in checkpoint.entries.items() if name not in dropped}
+        with suppress(Mismatch):
+            return fit(replace(checkpoint, entries=entries, skipped=[*checkpoint.skipped, *dropped]), module)
     try:
         loaded, missing, unused = from_weights(type(module), module.config, checkpoint)
     except BadInput:
         raise by_name from None
-    if missing or unused:
+    if (missing := without_unpublished(loaded, missing)) or unused:
         heads = {tensor.shape[0] for name, tensor in checkpoint.items() if name in missing and tensor.shape}
         if not unused and len(heads) == 1:
             by_name.class_count = heads.pop()
@@ -88,38 +97,39 @@ def fit_saved_names(checkpoint: Checkpoint, module: Any, by_name: Mismatch) -> F
 
 
 def tokenizer(record: ModelRecord) -> Any:
-    """None where the repo has none."""
+    """One that can pad. None where the repo has none."""
     try:
-        found = _companion(record, transformers.AutoTokenizer, config=config_of(record))
+        found = stock_tokenizer(record)
     except BadInput as error:
         if any(Path(record.architecture).glob("tokenizer*.json")):
             warn(str(error))
-        return None
-    if len(found) <= len(found.all_special_tokens):  # With no files, transformers makes up an empty one.
         return None
     if found.pad_token is None:
         found.pad_token = found.eos_token or found.convert_ids_to_tokens(0)
     return found
 
 
+def stock_tokenizer(record: ModelRecord) -> Any:
+    found = companion(record, "AutoTokenizer", config=config_of(record))
+    if len(found) <= len(found.all_special_tokens):  # With no files, transformers makes up an empty one.
+        raise BadInput(f"{record.name} has no vocabulary")
+    return found
+
+
 def image_processor(record: ModelRecord) -> Any:
-    try:
-        return _companion(record, transformers.AutoImageProcessor)
-    except BadInput:
-        return None
+    with suppress(BadInput):
+        return companion(record, "AutoImageProcessor")
 
 
 def feature_extractor(record: ModelRecord) -> Any:
-    try:
-        return _companion(record, transformers.AutoFeatureExtractor)
-    except BadInput:
-        return None
+    with suppress(BadInput):
+        return companion(record, "AutoFeatureExtractor")
 
 
-def _companion(record: ModelRecord, loader: Any, **options: Any) -> Any:
-    revision = record.weights.revision if isinstance(record.weights, HubFile) else None
+def companion(record: ModelRecord, loader: str, **options: Any) -> Any:
+    options |= {"revision": record.weights.revision} if isinstance(record.weights, HubFile) else {}
     with quiet(), blaming(f"can't load the preprocessing of {record.name}"):
-        return loader.from_pretrained(record.architecture, revision=revision, trust_remote_code=False, **options)
+        return getattr(transformers, loader).from_pretrained(record.architecture, trust_remote_code=False, **options)
 
 
 def _settings(record: ModelRecord) -> dict[str, Any]:
@@ -127,7 +137,7 @@ def _settings(record: ModelRecord) -> dict[str, Any]:
     if isinstance(record.weights, HubFile) and not path.parent.is_dir():
         path = hub.fetch(replace(record.weights, filename="config.json", sha256=None))
     with blaming(f"can't read the config of {record.name}"):
-        return dict(json.loads(path.read_bytes()))
+        return dict(transformers.PreTrainedConfig._decode_special_floats(json.loads(path.read_bytes())))
 
 
 def _class_and_config(record: ModelRecord, arguments: Mapping[str, Any]) -> tuple[Any, Any]:
@@ -173,7 +183,7 @@ def without_kernels(settings: Any) -> Any:
     return {key: without_kernels(value) for key, value in settings.items() if "_implementation" not in key}
 
 
-def _as_stored(model_class: Any, config: Any, checkpoint: Checkpoint) -> tuple[nn.Module, list[str], list[str]]:
+def _as_stored(model_class: Any, config: Any, checkpoint: Checkpoint) -> Loaded:
     """Large weights keep their type, and all else is as in the float32 model."""
     state = to_state_dict(checkpoint, stored.mapped)
     floats = {name: held for name, held in state.items() if isinstance(held, torch.Tensor) and held.is_floating_point()}
@@ -216,39 +226,48 @@ def _without_weights(model_class: Any, config: Any) -> nn.Module:
     return module
 
 
-def from_weights(model_class: Any, config: Any, checkpoint: Checkpoint) -> tuple[nn.Module, list[str], list[str]]:
-    """The module in float32, the tensors that it lacks, and those that it has no use for."""
+def from_weights(model_class: Any, config: Any, checkpoint: Checkpoint, dtype: Any = torch.float32) -> Loaded:
     config = copy.deepcopy(config)
     vars(config).pop("quantization_config", None)  # It gets real values.
     values = gathered(checkpoint).mapped(lambda name, tensor: dequantized(tensor))
-    return _from_state(model_class, config, to_state_dict(values))
+    return _from_state(model_class, config, to_state_dict(values), dtype)
 
 
-def _from_state(
-    model_class: Any, config: Any, state: Mapping[str, Any], dtype: torch.dtype = torch.float32
-) -> tuple[nn.Module, list[str], list[str]]:
-    with quiet(), without_hub_kernels(), blaming(f"can't load the weights into {model_class.__name__}"):
+def from_folder(model_class: Any, config: Any, folder: Path) -> Loaded:
+    """As a user loads it: transformers chooses the files, and the type that the folder declares."""
+    return _from_pretrained(model_class, folder, config=config, dtype="auto", trust_remote_code=False)
+
+
+def _from_state(model_class: Any, config: Any, state: Mapping[str, Any], dtype: Any = torch.float32) -> Loaded:
+    return _from_pretrained(model_class, None, config=config, state_dict=state, dtype=dtype)
+
+
+def _from_pretrained(model_class: Any, folder: Path | None, **options: Any) -> Loaded:
+    what = f"can't load the weights into {model_class.__name__}"
+    with quiet(), without_hub_kernels(), torch.random.fork_rng(devices=[]), blaming(what):
         module, found = model_class.from_pretrained(
-            None,
-            config=config,
-            state_dict=state,
-            dtype=dtype,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
+            folder, output_loading_info=True, ignore_mismatched_sizes=True, **options
         )
     missing = [*found["missing_keys"], *(entry[0] for entry in found["mismatched_keys"])]
-    for name in [name for name in missing if name.rpartition(".")[2] in _OFTEN_UNPUBLISHED]:
-        _remove(module, name)
-        missing.remove(name)
     return module, sorted(missing), sorted(found["unexpected_keys"])
 
 
-def _remove(module: Any, name: str) -> None:
-    """A made-up value would be written to files as if it were a weight."""
-    owner, _, attribute = name.rpartition(".")
-    delattr(module.get_submodule(owner), attribute)
-    module.config.apply_spec_augment = False
-    warn(f"the weights lack {name}, which only training with masks uses, so the model is built without masking")
+def without_unpublished(module: Any, missing: list[str]) -> list[str]:
+    """Takes out the parts that a model can do without, and returns what it still lacks.
+
+    A made-up value would be written to files as if it were a weight.
+    """
+    for name in missing:
+        owner, _, attribute = name.rpartition(".")
+        encoder, is_a_pooler, _ = f".{name}".partition(".pooler.")
+        if attribute == "masked_spec_embed":
+            delattr(module.get_submodule(owner), attribute)
+            module.config.apply_spec_augment = False
+            warn(f"the weights lack {name}, which only training with masks uses, so the model is built without masking")
+        elif is_a_pooler and encoder == ".encoder" and module.config.is_encoder_decoder and module.encoder.pooler:
+            module.encoder.pooler = None  # The decoder reads every token.
+    kept = module.state_dict()
+    return [name for name in missing if name in kept]
 
 
 def without_hub_kernels() -> AbstractContextManager[Any]:

@@ -14,7 +14,7 @@ from zoo.validate.backends.module.opening import of_port, runtime_for
 from zoo.validate.backends.module.state import starting_weights
 from zoo.validate.core.findings import Finding, Gap, Note
 from zoo.validate.core.runtime import widened
-from zoo.validate.core.stored import EXTRA_STATE, declares_compensation, stored_in
+from zoo.validate.core.stored import EXTRA_STATE, Weight, declares_compensation, stored_in
 from zoo.validate.core.subject import Request, Source, Subject
 
 RUNS_IN_FLOAT64 = False
@@ -39,9 +39,7 @@ def of_checkpoint(reference: Subject, checkpoint: Checkpoint, request: Request) 
         port = of_port(reference, replace(fitted, module=own).load(), request)
         return replace(port, is_port=False).with_findings(*found)
     weights = in_stored_types(fitted.weights, checkpoint) if model.record.library == "hf" else fitted.weights
-    start, aliases = starting_weights(model.module), reference.standard.aliases
-    first = {aliases.get(key, key): weights[key] for key in reversed(list(weights))}
-    stored = stored_in(dict(reversed(first.items())), {name: name for name in first})
+    start, stored = starting_weights(model.module), stored_of(weights, reference)
     start |= {
         one.name: one.values.to(widened(start[one.name].new_empty(0)).dtype) for one in stored if one.name in start
     }
@@ -50,6 +48,12 @@ def of_checkpoint(reference: Subject, checkpoint: Checkpoint, request: Request) 
     )
     subject = Subject(runtime_for(model.module, request), start, stored, extra_state=state)
     return replace(subject, declares_compensation=declares_compensation(checkpoint)).with_findings(*found)
+
+
+def stored_of(weights: Checkpoint, reference: Subject) -> tuple[Weight, ...]:
+    """Of weights under the model's names. A tied one counts once."""
+    first = {reference.standard.aliases.get(key, key): weights[key] for key in reversed(list(weights))}
+    return stored_in(dict(reversed(first.items())), {name: name for name in first})
 
 
 def _left_out(weights: Checkpoint, file: Checkpoint) -> Iterator[Finding]:
