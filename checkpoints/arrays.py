@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from zoo.checkpoints.dtypes import DTYPES, FP4_PAIRS
+from zoo.checkpoints.dtypes import DTYPES, numpy_dtype
 from zoo.checkpoints.tensor import CHUNK_BYTES, Tensor
 from zoo.errors import BadInput
 
@@ -13,25 +13,6 @@ from zoo.errors import BadInput
 # temporaries in again would double the time of decoding. This block is never touched, so it costs no memory.
 np.empty(16 * CHUNK_BYTES, np.uint8)
 BLOCK, RUN = CHUNK_BYTES // 4, 1 << 16  # Values. A run and its temporaries stay in the processor's cache.
-
-
-def numpy_dtype(name: str) -> np.dtype:
-    name = "uint8" if name == FP4_PAIRS else DTYPES[name].codes or name
-    if hasattr(np, name):
-        return np.dtype(name)
-    import ml_dtypes  # Only now: it can take over a second.
-
-    return np.dtype(getattr(ml_dtypes, name))
-
-
-def to_array(tensor: Tensor) -> np.ndarray:
-    raw, filled = np.empty(tensor.nbytes, np.uint8), 0
-    for chunk in tensor.stream():
-        raw[filled : filled + len(chunk)] = np.frombuffer(chunk, np.uint8)
-        filled += len(chunk)
-    if filled != tensor.nbytes:
-        raise BadInput(f"a tensor of shape {tensor.shape} has {filled} bytes in place of {tensor.nbytes}")
-    return raw.view(numpy_dtype(tensor.dtype)).reshape(tensor.shape)
 
 
 def from_array(array: np.ndarray) -> Tensor:

@@ -1,6 +1,9 @@
 """The element types, under torch's names, and what each format calls them."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    import numpy as np
 
 
 class DType(NamedTuple):
@@ -52,3 +55,14 @@ QSCHEMES = (
 
 def is_float(dtype: str) -> bool:
     return dtype.startswith(("float", "bfloat")) and dtype != FP4_PAIRS
+
+
+def numpy_dtype(name: str) -> "np.dtype":
+    import numpy as np
+
+    name = "uint8" if name == FP4_PAIRS else DTYPES[name].codes or name
+    if hasattr(np, name):
+        return np.dtype(name)
+    import ml_dtypes  # Only now: it can take over a second.
+
+    return np.dtype(getattr(ml_dtypes, name))

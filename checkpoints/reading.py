@@ -1,18 +1,16 @@
 """Opens a file, an index or a folder as a checkpoint."""
 
 import re
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
-from zoo.checkpoints import collector, limits, table
+from zoo.checkpoints import collector, parsing, table
 from zoo.checkpoints.checkpoint import Checkpoint, listing
 from zoo.checkpoints.huggingface import configs
 from zoo.checkpoints.io.paths import index_path
-from zoo.checkpoints.io.regions import CUT_SHORT, FileRegion
-from zoo.checkpoints.layouts import folder
+from zoo.checkpoints.layouts import distributed_safetensors, folder, ranks
 from zoo.checkpoints.layouts import table as layouts
-from zoo.errors import BadInput, Unavailable, ZooError, brief, from_os_error, warn
+from zoo.errors import BadInput, warn
 
 
 def open_path(path: Path, key: str | None = None, to_merge: bool = False) -> Checkpoint:
@@ -49,8 +47,6 @@ def open_source(path: Path, key: str | None = None) -> Checkpoint:
 
 
 def open_folder(path: Path, key: str | None = None, with_rest: bool = True) -> Checkpoint:
-    from zoo.checkpoints.layouts import ranks
-
     chosen = folder.checkpoint_in(path)
     with ExitStack() as on_failure:
         checkpoint = on_failure.enter_context(open_file(chosen, key))
@@ -62,88 +58,35 @@ def open_folder(path: Path, key: str | None = None, with_rest: bool = True) -> C
     return checkpoint
 
 
-def open_file(path: Path, key: str | None = None, as_shard: bool = False) -> Checkpoint:
-    """A file, or what `locate` gave. A shard is taken as it stands, with no regard for the files around it."""
-    with naming(path), collector.paused(), ExitStack() as on_failure:
-        if not as_shard and (layout := layouts.recognise(path)):
+def open_file(path: Path, key: str | None = None) -> Checkpoint:
+    """A file with what the files around it add, or the folder that `locate` gave."""
+    with parsing.naming(path), collector.paused(), ExitStack() as on_failure:
+        if layout := layouts.recognise(path):
             place = path if path.is_dir() else path.parent
             checkpoint: Checkpoint = on_failure.enter_context(layouts.layout_module(layout).read(place, key))
             checkpoint.format = checkpoint.format or layout.name
             checkpoint.skip(folder.left_out(place, checkpoint.paths), "left out")
             configs.attach(checkpoint, place)
         else:
-            if path.exists() and not path.is_file():
-                raise BadInput("it is not a plain file")
-            region = FileRegion(on_failure.enter_context(open(path, "rb")))
-            if as_shard and (reader := reader_of(region)) and reader.name == "shards":
-                raise BadInput("it is JSON where a shard should be; perhaps a server's error message")
-            checkpoint = on_failure.enter_context(read_region(region, key))
-            checkpoint.files.insert(0, region.file)
-            if not as_shard:
-                checkpoint = on_failure.enter_context(_completed(checkpoint, path, key))
-        if key is not None and checkpoint.key is None:
-            raise BadInput(f"it has no set of weights under {key!r}. It has one set: leave --key out.")
-        if not as_shard:
-            _check_for_weights(checkpoint)
-        limits.check_expansion(checkpoint.nbytes, sum(FileRegion(opened).size for opened in checkpoint.files))
-        checkpoint.check_unchanged()
-        "".join(checkpoint.entries).encode()  # names that are not Unicode can't be written anywhere
+            checkpoint = on_failure.enter_context(parsing.read_file(path, key))
+            checkpoint = on_failure.enter_context(_completed(checkpoint, path, key))
+        parsing.check_opened(checkpoint, key)
+        _check_for_weights(checkpoint)
         on_failure.pop_all()
-    return checkpoint
-
-
-def reader_of(region: FileRegion) -> table.Reader | None:
-    return table.recognise(_head(region))
-
-
-def read_region(region: FileRegion, key: str | None) -> Checkpoint:
-    if (reader := reader_of(region)) is None:
-        raise BadInput(table.explain(_head(region)))
-    checkpoint: Checkpoint = table.format_module(reader.module).read(region, key)
-    checkpoint.format = checkpoint.format or reader.name
     return checkpoint
 
 
 def format_of(path: Path) -> str | None:
     if path.is_dir():
         return layout.name if (layout := layouts.recognise(path)) else "folder"
-    with naming(path), open(path, "rb") as file:
-        reader = table.recognise(file.read(table.HEAD_BYTES))
-    return reader.name if reader else None
-
-
-@contextmanager
-def naming(path: Path) -> Iterator[None]:
-    """Parsers trust the structure that they find. Where it lies, they stumble, and that is reported here."""
-    try:
-        yield
-    except ZooError as error:
-        if not str(error).startswith(f"{path}: "):
-            error.args = (f"{path}: {error}",)
-        raise
-    except RecursionError:
-        raise BadInput(f"{path}: it is nested deeper than the limit of {limits.NESTING} levels") from None
-    except MemoryError:
-        raise Unavailable(f"{path}: out of memory") from None
-    except Exception as error:
-        if isinstance(error, OSError) and error.filename:
-            raise from_os_error(error) from error
-        raise BadInput(f"{path}: its structure is corrupt ({brief(error)}): {CUT_SHORT}") from error
-
-
-def _head(region: FileRegion) -> bytes:
-    return region.read(0, min(region.size, table.HEAD_BYTES))
+    return parsing.file_format(path)
 
 
 def _completed(checkpoint: Checkpoint, path: Path, key: str | None) -> Checkpoint:
     """With what the files around it add: the shards of other ranks, and configs."""
     if checkpoint.pieces:
-        from zoo.checkpoints.layouts import ranks
-
         checkpoint = ranks.joined(checkpoint, path, key)
-    if "DCP_SHARDING_INFO" in checkpoint.metadata:
-        from zoo.checkpoints.layouts import distributed_safetensors
-
+    if distributed_safetensors.OFFSETS in checkpoint.metadata:
         distributed_safetensors.take_alone(checkpoint)
     if checkpoint.format not in ("gguf", table.ONNX):  # They explain themselves.
         configs.attach(checkpoint, path.parent)
@@ -155,10 +98,6 @@ def _rest_of_its_set(path: Path, checkpoint: Checkpoint) -> list[str]:
         return []
     if (numbered := re.search(r"-\d+-of-(\d+)", path.name)) and int(numbered[1]) > 1:
         return [f"the other shards of {int(numbered[1])}"]
-    if not folder.RANK_IN_NAME.search(path.name):
-        return []
-    from zoo.checkpoints.layouts import ranks
-
     return [f"{other.name} (a parallel rank)" for other in ranks.siblings(path)]
 
 

@@ -11,7 +11,8 @@ from pathlib import Path
 from zoo.checkpoints import table
 from zoo.checkpoints.formats import shards
 from zoo.checkpoints.io import atomic
-from zoo.checkpoints.reading import format_of, open_file
+from zoo.checkpoints.parsing import open_part
+from zoo.checkpoints.reading import format_of
 from zoo.errors import BadInput, ZooError
 
 # An index or a graph may also name a file that is a checkpoint in its own right.
@@ -63,7 +64,7 @@ def named_by(path: Path) -> list[Path]:
         if kind == "shards":
             return [path.parent / name for name in shards.named_by(path)]
         if kind == table.ONNX:
-            with open_file(path, as_shard=True) as graph:
+            with open_part(path) as graph:
                 return graph.paths[1:]
     return []
 

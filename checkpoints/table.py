@@ -10,6 +10,10 @@ from typing import NamedTuple
 from zoo.errors import BadInput
 
 HEAD_BYTES = 512
+WEIGHT_SUFFIXES = (
+    *(".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".npz", ".onnx", ".params", ".pkl", ".pb", ".gguf", ".h5"),
+    *(".keras", ".msgpack", ".pdparams", ".pt2", ".nemo", ".distcp"),
+)
 
 
 class Reader(NamedTuple):

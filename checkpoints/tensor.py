@@ -6,18 +6,35 @@ import math
 import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from zoo.checkpoints import limits
-from zoo.checkpoints.dtypes import DTYPES, is_float
+from zoo.checkpoints.dtypes import DTYPES, is_float, numpy_dtype
 from zoo.errors import BadInput
 
 if TYPE_CHECKING:
     import numpy as np
 
-    from zoo.checkpoints.encodings.base import Encoding
-
 CHUNK_BYTES = 1 << 20
+
+
+class Encoding(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def bits(self) -> float:
+        """For each weight."""
+
+    @property
+    def quantized(self) -> bool:
+        """Its grid is fitted to the values, by a quantizer that may also move them to make up for its errors."""
+
+    def steps(self, exact: np.ndarray) -> np.ndarray:
+        """The spacing of the grid that a fair writer would round these values to. It broadcasts to their shape.
+
+        It follows from the values and the layout, never from a file's own scales: those are what is on trial.
+        """
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -95,9 +112,15 @@ class Tensor:
 
     def numpy(self) -> np.ndarray:
         """A new, writable array. A quantized tensor gives its integer codes."""
-        from zoo.checkpoints.arrays import to_array
+        import numpy as np
 
-        return to_array(self)
+        raw, filled = np.empty(self.nbytes, np.uint8), 0
+        for chunk in self.stream():
+            raw[filled : filled + len(chunk)] = np.frombuffer(chunk, np.uint8)
+            filled += len(chunk)
+        if filled != self.nbytes:
+            raise BadInput(f"a tensor of shape {self.shape} has {filled} bytes in place of {self.nbytes}")
+        return raw.view(numpy_dtype(self.dtype)).reshape(self.shape)
 
 
 def check_shape(shape: tuple[int, ...]) -> None:

@@ -17,6 +17,7 @@ from zoo.checkpoints.huggingface import model_files
 from zoo.checkpoints.io import atomic
 from zoo.checkpoints.io.paths import index_path
 from zoo.checkpoints.io.writeback import flushing
+from zoo.checkpoints.parsing import open_part
 from zoo.checkpoints.reading import locate, open_file
 from zoo.checkpoints.tensor import CHUNK_BYTES, Tensor
 from zoo.errors import BadInput, CheckFailed
@@ -120,7 +121,7 @@ def _write_verified(
         table.format_module(table.WRITERS[format]).write(checkpoint.mapped(watched), file, provenance, drop_tied)
         file.flush()
         try:
-            with open_file(path, as_shard=True) as copy:
+            with open_part(path) as copy:
                 _compare(checkpoint, written, copy, advance)
         except BadInput as error:
             raise CheckFailed(f"the written file can't be read back, so it was discarded: {error}") from error

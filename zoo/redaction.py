@@ -36,6 +36,11 @@ def public_url(url: str) -> str:
     return parts["scheme"] + parts["place"] + (pin[0] if pin else "")
 
 
+def public_address(url: str) -> str:
+    """As `public_url`, without the hash."""
+    return public_url(url).partition("#")[0]
+
+
 def public_arguments(model_args: Mapping[str, Any]) -> dict[str, Any]:
     """Numbers and switches describe a model. Any text may be a token or a path."""
 

@@ -1,34 +1,11 @@
-"""What every encoding says about itself, and what it is found in."""
-
-from __future__ import annotations
+"""What an encoding is found in."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any
 
+from zoo.checkpoints.tensor import Encoding as Encoding
 from zoo.checkpoints.tensor import Tensor
 from zoo.errors import BadInput
-
-if TYPE_CHECKING:
-    import numpy as np
-
-
-class Encoding(Protocol):
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def bits(self) -> float:
-        """For each weight."""
-
-    @property
-    def quantized(self) -> bool:
-        """Its grid is fitted to the values, by a quantizer that may also move them to make up for its errors."""
-
-    def steps(self, exact: np.ndarray) -> np.ndarray:
-        """The spacing of the grid that a fair writer would round these values to. It broadcasts to their shape.
-
-        It follows from the values and the layout, never from a file's own scales: those are what is on trial.
-        """
 
 
 class Stored:

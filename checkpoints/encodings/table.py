@@ -19,11 +19,11 @@ from zoo.checkpoints.encodings import (
     unknown,
 )
 from zoo.checkpoints.encodings.affine import Affine
-from zoo.checkpoints.encodings.base import Encoding, Stored
+from zoo.checkpoints.encodings.base import Stored
 from zoo.checkpoints.encodings.plain import Plain
 from zoo.checkpoints.huggingface.configs import QUANTIZATION
 from zoo.checkpoints.io import json_text
-from zoo.checkpoints.tensor import Tensor
+from zoo.checkpoints.tensor import Encoding, Tensor
 from zoo.errors import BadInput, brief, warn
 
 

@@ -14,9 +14,9 @@ from zoo.checkpoints.huggingface import configs
 from zoo.checkpoints.io.paths import inside
 from zoo.checkpoints.io.regions import FileRegion
 from zoo.checkpoints.io.zips import Member
-from zoo.checkpoints.layouts.folder import WEIGHT_SUFFIXES
+from zoo.checkpoints.parsing import read_region
 from zoo.checkpoints.pickles.weights import NoTensors
-from zoo.checkpoints.reading import open_source, read_region
+from zoo.checkpoints.reading import open_source
 from zoo.errors import BadInput, Unavailable, ZooError
 
 _LITTER = re.compile(r"(^|/)(__MACOSX/|\._|\.DS_Store$)")
@@ -24,7 +24,7 @@ _depth = ContextVar("archives around this one", default=0)
 
 
 def named_like_weights(name: str) -> bool:
-    return name.lower().endswith(WEIGHT_SUFFIXES) and not _LITTER.search(name)
+    return name.lower().endswith(table.WEIGHT_SUFFIXES) and not _LITTER.search(name)
 
 
 def read_members(members: Mapping[str, FileRegion | Member], key: str | None, kind: str) -> Checkpoint:

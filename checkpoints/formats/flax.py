@@ -6,7 +6,8 @@ from typing import Any
 from zoo.checkpoints import limits
 from zoo.checkpoints.checkpoint import Checkpoint, listing
 from zoo.checkpoints.dtypes import DTYPES, FP4_PAIRS
-from zoo.checkpoints.io.regions import Cursor, Divisible, FileRegion, stored_tensor
+from zoo.checkpoints.io.regions import Cursor, Divisible, FileRegion
+from zoo.checkpoints.io.stored import stored_tensor
 from zoo.checkpoints.io.streams import joined
 from zoo.checkpoints.pickles.weights import WHOLE_FILE
 from zoo.checkpoints.tensor import Tensor

@@ -14,7 +14,8 @@ from zoo.checkpoints.checkpoint import Checkpoint
 from zoo.checkpoints.encodings import ggml
 from zoo.checkpoints.formats.gguf_header import Header
 from zoo.checkpoints.io.paths import allow_open_files, beside
-from zoo.checkpoints.io.regions import FileRegion, stored_tensor
+from zoo.checkpoints.io.regions import FileRegion
+from zoo.checkpoints.io.stored import stored_tensor
 from zoo.checkpoints.tensor import Tensor, check_shape
 from zoo.errors import BadInput
 

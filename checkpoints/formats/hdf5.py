@@ -19,7 +19,8 @@ import h5py
 
 from zoo.checkpoints import limits
 from zoo.checkpoints.dtypes import DTYPES, FROM_NPY
-from zoo.checkpoints.io.regions import CUT_SHORT, FileRegion, RegionFile, stored_tensor
+from zoo.checkpoints.io.regions import CUT_SHORT, FileRegion, RegionFile
+from zoo.checkpoints.io.stored import stored_tensor
 from zoo.checkpoints.tensor import Tensor
 from zoo.errors import BadInput, brief, from_os_error
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from zoo.checkpoints.checkpoint import Checkpoint, listing
-from zoo.checkpoints.formats import bundle, hdf5
+from zoo.checkpoints.formats import hdf5
 from zoo.checkpoints.io import json_text
 from zoo.checkpoints.io.paths import beside
 from zoo.checkpoints.io.regions import FileRegion
@@ -66,10 +66,11 @@ def read_shards(index: Path, listed: dict[str, str | list[str]]) -> Checkpoint:
     return whole
 
 
-def read_archive(archive: Archive, key: str | None) -> Checkpoint:
+def read_archive(archive: Archive, key: str | None) -> Checkpoint | None:
+    """None for a zip that only wraps a file of weights."""
     root = min((name for name in archive.infos if name.endswith(_WEIGHTS)), key=len).removesuffix(_WEIGHTS)
     if root + _CONFIG not in archive.infos:
-        return bundle.read_members({name: archive.member(name) for name in archive.infos}, key, "zip")
+        return None
     layers = dict(_layers("", json_text.loads(archive.read(root + _CONFIG), _CONFIG)))
     region = archive.member(root + _WEIGHTS).whole()
     with ExitStack() as on_failure:

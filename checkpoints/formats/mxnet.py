@@ -5,7 +5,8 @@ import math
 from zoo.checkpoints import limits
 from zoo.checkpoints.checkpoint import Checkpoint
 from zoo.checkpoints.dtypes import DTYPES
-from zoo.checkpoints.io.regions import CUT_SHORT, Cursor, FileRegion, stored_tensor
+from zoo.checkpoints.io.regions import CUT_SHORT, Cursor, FileRegion
+from zoo.checkpoints.io.stored import stored_tensor
 from zoo.checkpoints.tensor import Tensor, check_shape
 from zoo.errors import BadInput
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from zoo.checkpoints.checkpoint import Checkpoint
 from zoo.checkpoints.dtypes import DTYPES, FROM_NPY
-from zoo.checkpoints.io.regions import CUT_SHORT, FileRegion, Region, column_major_strides, stored_tensor
+from zoo.checkpoints.io.regions import CUT_SHORT, FileRegion, Region
+from zoo.checkpoints.io.stored import column_major_strides, stored_tensor
 from zoo.checkpoints.tensor import Tensor
 from zoo.errors import BadInput
 

@@ -15,7 +15,8 @@ from zoo.checkpoints.dtypes import DTYPES, is_float
 from zoo.checkpoints.encodings import onnx_graph, rows
 from zoo.checkpoints.encodings.onnx_graph import Graph, Node
 from zoo.checkpoints.io.paths import allow_open_files, beside
-from zoo.checkpoints.io.regions import CUT_SHORT, FileRegion, MemoryRegion, Region, stored_tensor
+from zoo.checkpoints.io.regions import CUT_SHORT, FileRegion, MemoryRegion, Region
+from zoo.checkpoints.io.stored import stored_tensor
 from zoo.checkpoints.tensor import Tensor, check_shape
 from zoo.errors import BadInput
 

@@ -9,7 +9,8 @@ from zoo.checkpoints.checkpoint import Checkpoint
 from zoo.checkpoints.digest import Provenance
 from zoo.checkpoints.dtypes import DTYPES, FP4_PAIRS, FROM_SAFETENSORS
 from zoo.checkpoints.io import json_text
-from zoo.checkpoints.io.regions import CUT_SHORT, FileRegion, stored_tensor
+from zoo.checkpoints.io.regions import CUT_SHORT, FileRegion
+from zoo.checkpoints.io.stored import stored_tensor
 from zoo.errors import BadInput
 
 _METADATA = "__metadata__"

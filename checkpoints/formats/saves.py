@@ -6,8 +6,8 @@ from zoo.checkpoints import limits, sets, table
 from zoo.checkpoints.checkpoint import Checkpoint
 from zoo.checkpoints.io import zips
 from zoo.checkpoints.io.regions import CUT_SHORT, FileRegion
+from zoo.checkpoints.parsing import read_region, reader_of
 from zoo.checkpoints.pickles.weights import NoTensors
-from zoo.checkpoints.reading import read_region, reader_of
 from zoo.errors import BadInput
 
 

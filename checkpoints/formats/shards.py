@@ -11,7 +11,7 @@ from zoo.checkpoints.checkpoint import Checkpoint
 from zoo.checkpoints.io import json_text
 from zoo.checkpoints.io.paths import allow_open_files, beside, inside
 from zoo.checkpoints.io.regions import FileRegion
-from zoo.checkpoints.reading import naming, open_file
+from zoo.checkpoints.parsing import naming, open_part
 from zoo.checkpoints.tensor import Tensor
 from zoo.errors import BadInput
 
@@ -26,7 +26,7 @@ def read(region: FileRegion, key: str | None) -> Checkpoint:
     entries: dict[str, Any] = {}
     with ExitStack() as opened:
         shards = {
-            name: opened.enter_context(open_file(beside(Path(region.file.name), name, "shard"), as_shard=True))
+            name: opened.enter_context(open_part(beside(Path(region.file.name), name, "shard")))
             for name in dict.fromkeys(index["weight_map"].values())
         }
         for name, shard_name in index["weight_map"].items():

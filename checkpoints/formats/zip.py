@@ -1,7 +1,7 @@
 """A zip archive is torch's, NumPy's, Keras's or a wrapping; its members tell which."""
 
 from zoo.checkpoints.checkpoint import Checkpoint
-from zoo.checkpoints.formats import saves, torch_zip
+from zoo.checkpoints.formats import bundle, saves, torch_zip
 from zoo.checkpoints.io import zips
 from zoo.checkpoints.io.regions import FileRegion
 from zoo.checkpoints.io.zips import Archive
@@ -24,12 +24,9 @@ def _read_archive(archive: Archive, key: str | None) -> Checkpoint:
     if (root := torch_zip.root_folder(archive)) is not None:
         return torch_zip.read_archive(archive, root, key)
     for module, ending in _KINDS:
-        if any(name.endswith(ending) for name in archive.infos):
-            checkpoint: Checkpoint = format_module(module).read_archive(archive, key)
-            return checkpoint
-    bundle = format_module("bundle")
+        is_marked = any(name.endswith(ending) for name in archive.infos)
+        if is_marked and (found := format_module(module).read_archive(archive, key)) is not None:
+            return found
     if any(name.endswith(".npy") for name in archive.infos) and not any(map(bundle.named_like_weights, archive.infos)):
-        checkpoint = format_module("npz").read_archive(archive)
-    else:
-        checkpoint = bundle.read_members({name: archive.member(name) for name in archive.infos}, key, "zip")
-    return checkpoint
+        return format_module("npz").read_archive(archive)
+    return bundle.read_members({name: archive.member(name) for name in archive.infos}, key, "zip")

@@ -13,11 +13,11 @@ from zoo.checkpoints.formats.torch_zip import saved_object
 from zoo.checkpoints.io.paths import allow_open_files
 from zoo.checkpoints.io.regions import FileRegion
 from zoo.checkpoints.io.streams import flat_range, joined, viewed
+from zoo.checkpoints.parsing import naming
 from zoo.checkpoints.pickles.containers import members
 from zoo.checkpoints.pickles.subclasses import size_of
 from zoo.checkpoints.pickles.tensors import TensorReader
 from zoo.checkpoints.pickles.weights import WHOLE_FILE, find_weights
-from zoo.checkpoints.reading import naming
 from zoo.checkpoints.tensor import Tensor
 from zoo.errors import BadInput
 

@@ -13,12 +13,12 @@ from zoo.checkpoints.io.paths import allow_open_files, beside
 from zoo.checkpoints.io.regions import CUT_SHORT, FileRegion
 from zoo.checkpoints.layouts.distributed_safetensors import pieces_in
 from zoo.checkpoints.layouts.pieces import Incomplete, assembled
+from zoo.checkpoints.parsing import naming, read_region, reader_of
 from zoo.checkpoints.pickles.containers import attributes, members
 from zoo.checkpoints.pickles.machine import Call, Global, Unpickler
 from zoo.checkpoints.pickles.subclasses import size_of
 from zoo.checkpoints.pickles.tensors import TensorReader, torch_dtype
 from zoo.checkpoints.pickles.weights import find_weights
-from zoo.checkpoints.reading import naming, read_region, reader_of
 from zoo.checkpoints.tensor import Tensor
 from zoo.errors import BadInput
 

@@ -8,7 +8,7 @@ from zoo.checkpoints.checkpoint import Checkpoint, Piece
 from zoo.checkpoints.io import json_text
 from zoo.checkpoints.io.paths import allow_open_files
 from zoo.checkpoints.layouts.pieces import Incomplete, assembled
-from zoo.checkpoints.reading import open_file
+from zoo.checkpoints.parsing import open_part
 from zoo.errors import BadInput
 
 OFFSETS = "DCP_SHARDING_INFO"
@@ -26,7 +26,7 @@ def read(folder: Path, key: str | None) -> Checkpoint:
     whole, pieces = Checkpoint({}), dict[str, list[Piece]]()
     with ExitStack() as opened:
         for path in files:
-            shard = opened.enter_context(open_file(path, as_shard=True))
+            shard = opened.enter_context(open_part(path))
             if OFFSETS not in shard.metadata:
                 raise BadInput(f"{path.name} lacks {OFFSETS}, so nothing records the axis of its parallel slices")
             for name, piece in pieces_in(shard).items():

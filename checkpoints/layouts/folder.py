@@ -5,18 +5,16 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from zoo.checkpoints import reading
 from zoo.checkpoints.checkpoint import listing
+from zoo.checkpoints.formats import shards
 from zoo.checkpoints.io.paths import in_any_case, inside
 from zoo.checkpoints.io.regions import FileRegion
 from zoo.checkpoints.layouts import table
+from zoo.checkpoints.parsing import file_format, naming, open_part
 from zoo.checkpoints.pickles.weights import NoTensors
+from zoo.checkpoints.table import WEIGHT_SUFFIXES
 from zoo.errors import BadInput
 
-WEIGHT_SUFFIXES = (
-    *(".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".npz", ".onnx", ".params", ".pkl", ".pb", ".gguf", ".h5"),
-    *(".keras", ".msgpack", ".pdparams", ".pt2", ".nemo", ".distcp"),
-)
 # What trainers leave beside the weights.
 _TRAINING_FILES = re.compile(
     r"(optim|optimizer|scheduler|scaler|training_args|rng_state|random_states|extra_state)[._\d]|.*\.pdopt$", re.I
@@ -39,7 +37,7 @@ class NoCheckpoint(BadInput):
 def checkpoint_in(folder: Path) -> Path:
     """A file, or the one folder inside that holds a layout."""
     files = sorted(path for path in folder.iterdir() if path.is_file() and not path.name.startswith("."))
-    formats = {path: reading.format_of(path) for path in files if not _TRAINING_FILES.match(path.name)}
+    formats = {path: file_format(path) for path in files if not _TRAINING_FILES.match(path.name)}
     indexes, shard_names = _indexes([path for path, name in formats.items() if name == "shards"])
     others = [path for path, name in formats.items() if name not in (None, "shards") and path.name not in shard_names]
     numbered = [path for path in others if _NUMBERED.search(path.name) and formats[path] != "gguf"]
@@ -74,7 +72,7 @@ def left_out(folder: Path, used: Collection[Path]) -> list[str]:
     held = [
         path.name
         for path in files
-        if path.suffix.lower() in WEIGHT_SUFFIXES or reading.format_of(path) not in (None, "shards")
+        if path.suffix.lower() in WEIGHT_SUFFIXES or file_format(path) not in (None, "shards")
     ]
     return held + _folders_with_weights(folder, read)
 
@@ -95,12 +93,10 @@ def _has_weights(folder: Path, depth: int) -> bool:
 
 
 def _indexes(candidates: list[Path]) -> tuple[list[Path], set[str]]:
-    from zoo.checkpoints.formats import shards
-
     indexes, shard_names = [], set[str]()
     for path in candidates:
         try:
-            with reading.naming(path), open(path, "rb") as file:
+            with naming(path), open(path, "rb") as file:
                 shard_names |= shards.shard_names(shards.read_index(FileRegion(file)))
             indexes.append(path)
         except BadInput:
@@ -135,7 +131,7 @@ def _refuse_broken_original(chosen: Path, formats: dict[Path, str | None]) -> No
     for path, format in formats.items():
         is_variant = rank is not None and rank[0]
         if format is None and path != chosen and is_variant and path.name.lower() in _HUB_NAMES:
-            reading.open_file(path).close()
+            open_part(path).close()
 
 
 def _inner_layout(folder: Path) -> list[Path]:
@@ -157,7 +153,7 @@ def _inner_layout(folder: Path) -> list[Path]:
 
 def _may_hold_weights(path: Path) -> bool:
     try:
-        reading.open_file(path).close()
+        with open_part(path) as checkpoint:
+            return bool(checkpoint)
     except BadInput as error:
         return not (isinstance(error, NoTensors) or re.search("no (trained )?(tensors|weights)", str(error)))
-    return True

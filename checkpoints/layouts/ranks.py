@@ -11,7 +11,7 @@ from zoo.checkpoints.dtypes import is_float
 from zoo.checkpoints.io.paths import allow_open_files
 from zoo.checkpoints.layouts.folder import RANK_IN_NAME
 from zoo.checkpoints.layouts.pieces import Incomplete, assembled
-from zoo.checkpoints.reading import open_file
+from zoo.checkpoints.parsing import open_part
 from zoo.checkpoints.tensor import Tensor
 from zoo.errors import BadInput
 
@@ -47,7 +47,7 @@ def joined(given: Checkpoint, path: Path, key: str | None) -> Checkpoint:
     others = _other_ranks(path, own.rank)
     allow_open_files(len(others))
     with ExitStack() as opened:
-        ranks = [given, *(opened.enter_context(open_file(other, key, as_shard=True)) for other in others)]
+        ranks = [given, *(opened.enter_context(open_part(other, key)) for other in others)]
         for other, rank in zip(others, ranks[1:], strict=True):
             if rank.pieces.keys() != given.pieces.keys() or any(
                 rank[name].shape != given[name].shape for name in given.pieces

@@ -4,7 +4,8 @@ import math
 from typing import Any
 
 from zoo.checkpoints.dtypes import DTYPES, FROM_NPY
-from zoo.checkpoints.io.regions import Divisible, FileRegion, MemoryRegion, column_major_strides, stored_tensor
+from zoo.checkpoints.io.regions import Divisible, FileRegion, MemoryRegion
+from zoo.checkpoints.io.stored import column_major_strides, stored_tensor
 from zoo.checkpoints.pickles.machine import Call, Global, OldString
 from zoo.checkpoints.tensor import Quantization, Tensor, check_shape
 from zoo.errors import BadInput

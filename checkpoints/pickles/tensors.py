@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from zoo.checkpoints.checkpoint import Piece
 from zoo.checkpoints.digest import fingerprint
 from zoo.checkpoints.dtypes import DTYPES, FROM_TORCH_STORAGE
-from zoo.checkpoints.io.regions import Region, stored_tensor
+from zoo.checkpoints.io.regions import Region
+from zoo.checkpoints.io.stored import stored_tensor
 from zoo.checkpoints.pickles import numpy_objects, subclasses
 from zoo.checkpoints.pickles.containers import members
 from zoo.checkpoints.pickles.machine import Call, Global, Persistent

@@ -13,10 +13,10 @@ from huggingface_hub.utils import disable_progress_bars
 from zoo import progress
 from zoo.checkpoints.formats import shards
 from zoo.checkpoints.io.paths import INDEX_SUFFIX
+from zoo.download import HubFile
 from zoo.download.transfer import reason_given
 from zoo.download.urls import sha256_of
 from zoo.errors import BadInput, Unavailable, ZooError, brief
-from zoo.models.records import HubFile
 
 _WEIGHT_FILES = (
     "model.safetensors",

@@ -13,15 +13,14 @@ from urllib.parse import quote, unquote, urlsplit
 from filelock import FileLock
 from platformdirs import user_cache_path
 
-from zoo.checkpoints import reading, table
+from zoo.checkpoints import parsing, table
 from zoo.checkpoints.formats import shards
 from zoo.checkpoints.io import atomic
 from zoo.checkpoints.io.paths import Missing
 from zoo.checkpoints.io.regions import FileRegion
 from zoo.checkpoints.pickles.weights import SeveralSets
 from zoo.errors import BadInput, Unavailable, warn
-from zoo.models.sources import label
-from zoo.redaction import Redactor
+from zoo.redaction import Redactor, public_address
 
 if TYPE_CHECKING:
     from httpx2 import Client
@@ -103,7 +102,7 @@ class _Entry:
                     for current in missing:
                         self._refresh(client, current)
         except transfer.Failed as failure:
-            shown, usable = label(self._url_of(current)), self.path.exists() and (pinned or not self.sha256)
+            shown, usable = public_address(self._url_of(current)), self.path.exists() and (pinned or not self.sha256)
             is_current = usable and not self.sha256 and self.held.settled and not self.held.moves
             if not (isinstance(failure, transfer.Unreachable) and is_current and self._intact()):
                 earlier = f", such as the earlier copy, which may be out of date: {self.path}" if usable else "."
@@ -115,7 +114,7 @@ class _Entry:
         if self.sha256 and not self._others_are_pinned():
             why = "have another hash: they were replaced" if self.of_the_others else "are not covered by its hash"
             raise BadInput(
-                f"{label(self.url)}: the files that it names {why}. "
+                f"{public_address(self.url)}: the files that it names {why}. "
                 f"To pin them as they are now, end the URL in #sha256={self.sha256},{self._hash_of_the_others()}"
             )
 
@@ -146,7 +145,7 @@ class _Entry:
 
         tag = known["etag"] if "etag" in known and not sha256 and self._is_intact(name) else None
         if name.startswith("."):  # It could take the place of the cache's own files.
-            raise BadInput(f"{label(self.url)} names the hidden file {name!r}. Download the set yourself.")
+            raise BadInput(f"{public_address(self.url)} names the hidden file {name!r}. Download the set yourself.")
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic.staging(path) as folder:
             staged, pin = folder / path.name, has_pinned_hash if sha256 else None
@@ -157,7 +156,7 @@ class _Entry:
                 digest = sha256_of(staged)
                 _approve(staged, digest, sha256, is_checkpoint=path == self.path)
             except BadInput as error:
-                raise BadInput(f"{label(url)}: {error}") from None
+                raise BadInput(f"{public_address(url)}: {error}") from None
             if path == self.path and digest != known.get("sha256"):
                 for other in self._others():
                     (self.path.parent / other).unlink(missing_ok=True)
@@ -166,7 +165,7 @@ class _Entry:
         asks_to_be_checked = re.search(r"no-cache|no-store|must-revalidate", moving.version.get("Cache-Control", ""))
         self.held.moves |= bool(asks_to_be_checked) or known.get("sha256", digest) != digest
         self.held.files[name] = {"sha256": digest}
-        if "ETag" in moving.version and (moving.size is not None or reading.format_of(path) not in _WITHOUT_AN_END):
+        if "ETag" in moving.version and (moving.size is not None or parsing.file_format(path) not in _WITHOUT_AN_END):
             self.held.files[name]["etag"] = moving.version["ETag"]
         self._write_record()
 
@@ -214,21 +213,21 @@ def _approve(staged: Path, digest: str, sha256: str | None, is_checkpoint: bool)
     is_page = re.match(rb"\s*<(!doctype|html|\?xml)", head, re.I)
     if (is_checkpoint or is_page) and table.recognise(head) is None:
         raise BadInput(table.explain(head))
-    if reading.format_of(staged) == "shards" and (reason := _why_not_whole(staged)):  # such as an error in JSON
+    if parsing.file_format(staged) == "shards" and (reason := _why_not_whole(staged)):  # such as an error in JSON
         raise BadInput(reason)
 
 
 def _read_alone(path: Path) -> None:
-    with reading.naming(path), open(path, "rb") as file:
-        if reading.format_of(path) == "shards":
+    with parsing.naming(path), open(path, "rb") as file:
+        if parsing.file_format(path) == "shards":
             shards.read_index(FileRegion(file))
         else:
-            reading.read_region(FileRegion(file), None).close()
+            parsing.read_region(FileRegion(file), None).close()
 
 
 def _why_not_whole(path: Path) -> str | None:
     """Where the server states no size, only the file's own structure can show that its end is missing."""
-    if reading.format_of(path) is None:
+    if parsing.file_format(path) is None:
         return "it ends before its header does" if path.stat().st_size < 16 else None
     try:
         with suppress(Missing, SeveralSets):
@@ -240,7 +239,7 @@ def _why_not_whole(path: Path) -> str | None:
 
 def _missing_beside(path: Path) -> list[str]:
     """An index's shards, an ONNX file's side files, or the other parts of a GGUF file."""
-    kind, names = reading.format_of(path), []
+    kind, names = parsing.file_format(path), []
     if kind == "shards":
         names = [name for name in shards.named_by(path) if not (path.parent / name).exists()]
     elif kind in _NAME_OTHER_FILES:

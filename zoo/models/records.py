@@ -4,13 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-
-@dataclass(frozen=True)
-class HubFile:
-    repo: str
-    revision: str | None = None
-    sha256: str | None = None
-    filename: str = "model.safetensors"
+from zoo.download import HubFile
 
 
 @dataclass(frozen=True)

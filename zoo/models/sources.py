@@ -9,7 +9,7 @@ from zoo.checkpoints.io.paths import in_any_case
 from zoo.checkpoints.reading import format_of, locate, open_path
 from zoo.checkpoints.table import ONNX
 from zoo.errors import BadInput
-from zoo.redaction import public_url
+from zoo.redaction import public_address
 
 Source = str | os.PathLike[str]
 
@@ -71,7 +71,7 @@ def open_file_source(source: Source, key: str | None = None, to_merge: bool = Fa
 def label(source: Source) -> str:
     """What provenance and reports call a source: no folders of this machine, and no secrets."""
     if is_url(source):
-        return public_url(str(source)).partition("#")[0]
+        return public_address(str(source))
     return os.path.basename(os.path.abspath(source))
 
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from zoo.checkpoints.layouts.folder import WEIGHT_SUFFIXES
 from zoo.checkpoints.reading import locate, open_source
 from zoo.checkpoints.replacing import named_by
+from zoo.checkpoints.table import WEIGHT_SUFFIXES
 from zoo.errors import ZooError
 from zoo.models import pretrained, registry, sources
 from zoo.models.companions import companions_in
