@@ -24,7 +24,7 @@ from onnxruntime import quantization as stock
 import zoo
 from zoo.models.build import build
 from zoo.options import BatchOptions, ModelOptions
-from zoo.pipeline.convert.topping_up import topped_up
+from zoo.pipeline.convert.photographs import with_shipped_photographs
 from zoo.tasks.base import Samples
 from zoo.tasks.datasets import calibration_and_test
 from zoo.tasks.media import pictures
@@ -87,7 +87,7 @@ def with_zoo(name, task, mode="int8-static"):
             return zoo.convert_checkpoint(name, path, quantize=mode, force=True, min_snr=0, min_agreement=0)
         graph = onnx.load(path.with_name("float.onnx"))
         if calibration.kind == "data":
-            calibration = topped_up(task, Samples([calibration], "")).pieces[0]
+            calibration = with_shipped_photographs(task, Samples([calibration], "")).pieces[0]
         quantize_static(graph, feed_of(calibration), (), reduce_range=False, are_typical=calibration.kind == "data")
         onnx.save(graph, path)
 

@@ -24,14 +24,14 @@ class Recipe:
     """Each tensor gets the first of its types that suits its width, and failing all, 16 bits."""
 
     file_type: str  # llama.cpp's label
-    rounding: str | None  # the kind of loss whose limits apply
+    rounding: str  # the kind of loss whose limits apply
     matrices: tuple[str, ...]
     head: tuple[str, ...] = ()  # where it differs
     calibrates: bool = False
 
 
 RECIPES = {
-    "float32": Recipe("ALL_F32", None, ("F32",)),
+    "float32": Recipe("ALL_F32", "float16", ("F32",)),
     "float16": Recipe("MOSTLY_F16", "float16", ("F16",)),
     "bfloat16": Recipe("MOSTLY_BF16", "bfloat16", ("BF16",)),
     "q8_0": Recipe("MOSTLY_Q8_0", "int8", ("Q8_0",)),

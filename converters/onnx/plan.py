@@ -6,6 +6,8 @@ from typing import Any
 
 import onnx
 
+from zoo.converters.onnx.editing import users_of
+
 # These pass codes through unchanged, so their result shares their input's range.
 KEEP_RANGE = ("MaxPool", "Reshape", "Flatten")
 _INTEGER_KERNELS = ("Add", "Concat", "GlobalAveragePool", "AveragePool")
@@ -26,16 +28,14 @@ def attributes(node: onnx.NodeProto) -> dict[str, Any]:
 def make_plan(graph: onnx.GraphProto, spared: Collection[str]) -> Plan:
     """Matrix products give floats, so the logits and the arithmetic between a transformer's layers lose nothing."""
     plan, constants = Plan(), {tensor.name: tensor for tensor in graph.initializer}
-    outputs = {output.name for output in graph.output}
-    users: dict[str, list[onnx.NodeProto]] = {}
-    for node in graph.node:
-        for name in node.input:
-            users.setdefault(name, []).append(node)
+    outputs, users = {output.name for output in graph.output}, users_of(graph)
 
     def store(name: str) -> None:
         """ONNX Runtime folds a ReLU or clip into the quantization that follows it."""
-        while len(after := users.get(name, [])) == 1 and after[0].op_type in ("Relu", "Clip") and name not in outputs:
-            name = after[0].output[0]
+        while (
+            len(after := users.get(name, [])) == 1 and after[0][0].op_type in ("Relu", "Clip") and name not in outputs
+        ):
+            name = after[0][0].output[0]
         if name not in outputs:
             plan.stored.add(name)
 
@@ -48,7 +48,7 @@ def make_plan(graph: onnx.GraphProto, spared: Collection[str]) -> Plan:
                 store(node.output[0])
         elif node.op_type in _INTEGER_KERNELS and plan.stored.issuperset(node.input):
             store(node.output[0])
-            readers = [reader.op_type for reader in users.get(node.output[0], [])]
+            readers = [reader.op_type for reader, _ in users.get(node.output[0], [])]
             if node.op_type == "Add" and readers == ["Relu"] and node.output[0] not in outputs:
                 plan.rectified |= {name for name in node.input if len(users[name]) == 1 and name not in plan.inherited}
         elif node.op_type in KEEP_RANGE and node.input[0] in plan.stored and node.output[0] not in outputs:

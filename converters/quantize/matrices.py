@@ -11,15 +11,15 @@ _MOST_STEPS, _MOST_ROW_STEPS = 2.5, 0.7  # that a refit moves a weight, and a ro
 
 
 class Moments:
-    """Sums over samples: of a layer's inputs with themselves, and of something else with them."""
+    """Sums over samples: of a layer's inputs with themselves, which is the Hessian, and of something else with them."""
 
     def __init__(self) -> None:
-        self.covariance = self.cross = torch.zeros(())
+        self.hessian = self.cross = torch.zeros(())
 
     def add(self, inputs: torch.Tensor, other: torch.Tensor, shares: torch.Tensor | None = None) -> None:
         inputs, other = inputs.flatten(0, -2), other.flatten(0, -2)
         weighted = inputs if shares is None else inputs * shares.reshape(-1, 1)
-        self.covariance = (inputs.T @ weighted).add_(self.covariance)
+        self.hessian = (inputs.T @ weighted).add_(self.hessian)
         self.cross = (other.T @ weighted).add_(self.cross)
 
 
@@ -34,13 +34,13 @@ class Rounded:
         return (runs * self.scales.steps[..., None] + self.scales.offsets[..., None]).flatten(1)
 
 
-def refitted(weights: torch.Tensor, covariance: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
+def refitted(weights: torch.Tensor, hessian: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
     """The weights that best give the wanted outputs from inputs that earlier rounding has changed.
 
     `wanted` is the sum of those outputs' products with the inputs.
     """
-    factor = torch.linalg.cholesky(rounding.damped(covariance))
-    return weights + torch.cholesky_solve((wanted - weights @ covariance).T, factor).T
+    factor = torch.linalg.cholesky(rounding.damped(hessian))
+    return weights + torch.cholesky_solve((wanted - weights @ hessian).T, factor).T
 
 
 def kept_near(fitted: torch.Tensor, weights: torch.Tensor, grid: Grid) -> torch.Tensor:
@@ -62,11 +62,9 @@ def nearest(weights: torch.Tensor, grid: Grid) -> Rounded:
     return Rounded(((weights - offsets) / steps).nan_to_num(0, 0, 0).round().clamp(grid.smallest, grid.largest), scales)
 
 
-def compensated(weights: torch.Tensor, covariance: torch.Tensor, grid: Grid) -> Rounded:
-    energy = rounding.damped(covariance).diagonal()
+def compensated(weights: torch.Tensor, hessian: torch.Tensor, grid: Grid) -> Rounded:
+    energy = rounding.damped(hessian).diagonal()
     scales = grid.fit(weights, energy / energy.mean())
     steps, offsets = scales.of_each_weight(grid.run)
-    codes = rounding.round_weights(
-        (weights - offsets)[None], steps[None], covariance[None], grid.largest, grid.smallest
-    )
+    codes = rounding.round_weights((weights - offsets)[None], steps[None], hessian[None], grid.largest, grid.smallest)
     return Rounded(codes[0], scales)

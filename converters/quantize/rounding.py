@@ -3,22 +3,22 @@
 import torch
 
 _BLOCK = 64
-DAMPING = 0.3  # A few samples can't pin the inputs' covariance down.
+DAMPING = 0.3  # A few samples can't pin the Hessian, the inputs' covariance, down.
 
 
 def round_weights(
     weights: torch.Tensor,
     scales: torch.Tensor,
-    covariance: torch.Tensor,
+    hessian: torch.Tensor,
     largest: int,
     smallest: int | None = None,
 ) -> torch.Tensor:
     """Rounds one input's weights at a time, and lets the inputs still to come make up for the error (GPTQ).
 
-    `weights` is (groups, outputs, inputs), and `covariance` (groups, inputs, inputs). `scales` has one value for each
+    `weights` is (groups, outputs, inputs), and `hessian` (groups, inputs, inputs). `scales` has one value for each
     output, or for each weight.
     """
-    order, spread = _spread(damped(covariance))
+    order, spread = _spread(damped(hessian))
     spread = (spread / spread.diagonal(dim1=1, dim2=2)[:, :, None]).transpose(1, 2).contiguous()
     steps = scales[:, :, None].expand_as(weights) if scales.ndim == 2 else scales
     pending, steps = (held.transpose(1, 2)[:, order].contiguous() for held in (weights, steps))
@@ -35,18 +35,18 @@ def round_weights(
     return codes[:, order.argsort()].transpose(1, 2)
 
 
-def damped(covariance: torch.Tensor) -> torch.Tensor:
-    covariance = covariance.clone()
-    energy = covariance.diagonal(dim1=-2, dim2=-1)
+def damped(hessian: torch.Tensor) -> torch.Tensor:
+    hessian = hessian.clone()
+    energy = hessian.diagonal(dim1=-2, dim2=-1)
     energy += DAMPING * energy.mean(-1, keepdim=True) + 1e-20
-    return covariance
+    return hessian
 
 
-def _spread(covariance: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _spread(hessian: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The inputs from the largest down, and in that order the upper Cholesky factor of the inverse."""
-    order = covariance.diagonal(dim1=1, dim2=2).sum(0).argsort(descending=True, stable=True)
+    order = hessian.diagonal(dim1=1, dim2=2).sum(0).argsort(descending=True, stable=True)
     backwards = order.flip(0)  # One factorization of the reversed matrix gives it.
-    factor = torch.linalg.cholesky(covariance[:, backwards][:, :, backwards]).flip(1, 2)
+    factor = torch.linalg.cholesky(hessian[:, backwards][:, :, backwards]).flip(1, 2)
     return order, torch.linalg.solve_triangular(
         factor, torch.eye(len(order), device=order.device).expand_as(factor), upper=True
     )

@@ -15,10 +15,8 @@ from model_folders import TEXT, byte_tokenizer, read_json, save_repo
 
 import zoo
 from zoo.converters.gguf.blocks import BLOCK_TYPES
-from zoo.converters.language import calibrating, sampling
-from zoo.converters.language.comparing import distance
-from zoo.converters.language.decoder import Decoder
-from zoo.converters.quantize import matrices
+from zoo.converters.quantize import calibrating, matrices, sampling
+from zoo.converters.quantize.decoder import Decoder
 from zoo.converters.quantize.rounding import DAMPING
 from zoo.models.gguf import settings, tensors
 
@@ -73,10 +71,10 @@ def test_a_refit_is_the_ridge_regression_towards_the_weights():
 def test_sampling_with_a_cache_follows_the_model(name, monkeypatch):
     save_repo(name, dtype=torch.bfloat16)
     model = zoo.load_model("hf:repo")
-    monkeypatch.setattr(sampling, "_WIDENED_UP_TO", 0)
+    monkeypatch.setattr("zoo.converters.quantize.decoder._WIDENED_UP_TO", 0)
     monkeypatch.setattr(torch, "rand", lambda *shape, generator: torch.full(shape, 0.5))
     with zoo.open_checkpoint("repo") as weights, torch.no_grad():
-        decoder = sampling.TorchDecoder(*source_of("repo", weights))
+        decoder = Decoder(*source_of("repo", weights))
         ids = sampling.sampled(decoder, torch.tensor([[0, 5], [0, 9]]), 12, None, lambda count: None)
         medians = (model(ids).logits.softmax(-1).cumsum(-1) < 0.5).sum(-1)
     assert ids[:, 2:].tolist() == medians[:, 1:-1].tolist()
@@ -92,14 +90,15 @@ def test_llama_cpp_runs_a_file_that_is_closer_than_its_own_and_no_larger(name, m
     subprocess.run(
         ["llama-quantize", *kind, "exact.gguf", "theirs.gguf", mode.upper(), "1"], capture_output=True, check=True
     )
-    own = settings.of_config(read_json("repo/config.json"), [])
-    ids = np.array(byte_tokenizer().encode(TEXT).ids[:1024]).reshape(-1, 64)
-    files = [zoo.open_checkpoint(f"{stem}.gguf") for stem in ("exact", "ours", "theirs")]
-    with files[0], files[1], files[2]:
-        exact, ours, theirs = (Decoder(own, file, own.architecture.rotates_pairs) for file in files)
-        assert distance(exact, ours, ids).kl < 0.8 * distance(exact, theirs, ids).kl
-        assert [held.stored_bytes for held in files[1].values()] == [files[2][name].stored_bytes for name in files[1]]
-        meant = ours.linear(ours.head, ours.last_states(np.array([byte_tokenizer().encode(PROMPT).ids])))[0, -1]
+    ids = torch.tensor(byte_tokenizer().encode(TEXT).ids[:1024]).view(-1, 64)
+    models = [zoo.load_model("hf:repo", checkpoint=f"{stem}.gguf") for stem in ("exact", "ours", "theirs")]
+    with torch.no_grad():
+        exact, *others = (model(ids).logits.log_softmax(-1) for model in models)
+        ours, theirs = (torch.kl_div(other, exact, log_target=True).mean() for other in others)
+        meant = models[1](torch.tensor([byte_tokenizer().encode(PROMPT).ids])).logits[0, -1].numpy()
+    assert ours < 0.8 * theirs
+    sizes = [{one.name: one.n_bytes for one in gguf.GGUFReader(f"{stem}.gguf").tensors} for stem in ("ours", "theirs")]
+    assert sizes[0] == sizes[1]
     assert np.linalg.norm(last_logits("ours.gguf", PROMPT) - meant) < 0.1 * np.linalg.norm(meant)
 
 

@@ -1,8 +1,6 @@
 """GGUF files, against transformers and llama.cpp's programs."""
 
 import os
-import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,11 +19,11 @@ import zoo
 from zoo.checkpoints import arrays
 from zoo.checkpoints.formats.gguf_writing import write_verified
 from zoo.converters.gguf import storage
-from zoo.converters.language.comparing import distance
-from zoo.converters.language.decoder import Decoder
+from zoo.converters.quantize.decoder import Decoder
 from zoo.models.gguf import settings, tensors
 from zoo.models.gguf.architectures import ARCHITECTURES
 from zoo.pipeline.convert import to_gguf
+from zoo.pipeline.validate import memory
 
 LLAMA, GPT2, QWEN2, QWEN3 = "LlamaForCausalLM", "GPT2LMHeadModel", "Qwen2ForCausalLM", "Qwen3ForCausalLM"
 PROMPT = " ".join(TEXT.split()[:60])
@@ -90,21 +88,8 @@ def test_llama_cpp_runs_the_smaller_types(case, option):
 @pytest.mark.parametrize("case", MODELS)
 def test_zoos_decoder_computes_what_transformers_does(case):
     model, decoder, ids = saved(case), decoder_of("repo"), byte_tokenizer().encode(PROMPT).ids
-    found = decoder.linear(decoder.head, decoder.last_states(np.array([ids])))[0]
+    found = decoder.linear(decoder.head, decoder.last_states(torch.tensor([ids])))[0].numpy()
     assert relative_error(found, logits_of(model, ids)) < 2e-5
-
-
-def test_the_measures_are_torchs(monkeypatch):
-    monkeypatch.setattr("zoo.converters.language.comparing._LOGITS_AT_ONCE", 5000)
-    ids = byte_tokenizer().encode(PROMPT).ids
-    first = torch.tensor(logits_of(save_repo(QWEN2, "a"), ids))
-    second = torch.tensor(logits_of(save_repo(QWEN2, "b", rms_norm_eps=0.02), ids))
-    found = distance(decoder_of("a"), decoder_of("b"), np.array([ids]))
-    kl = (first.softmax(-1) * (first.log_softmax(-1) - second.log_softmax(-1))).sum(-1).mean()
-    snr = 20 * torch.log10(first.norm() / (first - second).norm())
-    expected = (kl, (first.argmax(-1) == second.argmax(-1)).float().mean(), snr)
-    assert (found.kl, found.top1, found.snr_db) == pytest.approx(list(map(float, expected)), rel=1e-3)
-    assert found.top1 < 1
 
 
 @pytest.mark.filterwarnings("ignore:.*sliding window")
@@ -152,12 +137,6 @@ def test_a_width_that_suits_no_block_and_a_spared_layer_are_floats(cli):
     types = types_in("a.gguf")
     assert [types[f"blk.1.{layer}.weight"] for layer in ("ffn_up", "ffn_down", "attn_v")] == ["Q8_0", "F16", "F32"]
     assert "In F16: blk.0.ffn_down.weight" in outcome.json["notes"][-1]
-
-
-def test_streamed_types_need_no_torch():
-    save_repo(QWEN3)
-    code = "import sys, zoo; zoo.convert_checkpoint('repo', 'a.gguf', quantize='q8_0'); print('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "False\n"
 
 
 def test_a_sliding_window_ends_the_context():
@@ -212,18 +191,23 @@ def test_a_file_past_a_limit_is_discarded(option):
     assert not Path("a.gguf").exists()
 
 
-@pytest.mark.parametrize("fault", ["rows", "base", "epsilon"])
-def test_a_fault_in_the_writer_is_caught_before_the_file_is_published(fault, monkeypatch):
-    save_repo(LLAMA)
+@pytest.mark.parametrize("fits", [True, False])
+@pytest.mark.parametrize("option", [{}, {"quantize": "q8_0", "max_kl": 9, "min_agreement": 0}])
+@pytest.mark.parametrize(("fault", "named"), [("rows", "[qk]_proj"), ("base", "freq_base"), ("epsilon", "epsilon")])
+def test_a_fault_in_the_writer_is_caught_before_the_file_is_published(fault, named, option, fits, monkeypatch):
+    save_repo(LLAMA, max_position_embeddings=32)
+    if not fits:
+        monkeypatch.setattr(memory, "available", lambda: 0)
     metadata = settings.Settings.metadata
     if fault == "rows":
         monkeypatch.setattr(to_gguf, "in_file_order", lambda name, tensor, settings: tensor)
     elif fault == "base":
         monkeypatch.setattr(settings.Settings, "metadata", lambda own: metadata(own) | {"llama.rope.freq_base": 9e3})
     else:
-        monkeypatch.setattr(settings.Settings, "metadata", lambda own: metadata(replace(own, epsilon=1e-3)))
-    with pytest.raises(zoo.CheckFailed, match="KL"):
-        zoo.convert_checkpoint("repo", "a.gguf")
+        monkeypatch.setattr(to_gguf, "of_config", lambda *given: replace(settings.of_config(*given), epsilon=1e-5))
+    with pytest.raises(zoo.CheckFailed, match=named):
+        zoo.convert_checkpoint("repo", "a.gguf", **option)
+    assert os.listdir() == ["repo"]
 
 
 @pytest.mark.parametrize("option", [{}, {"quantize": "q8_0"}])
@@ -232,7 +216,7 @@ def test_weights_that_are_not_finite_give_no_file(option):
     state = load_file("repo/model.safetensors")
     state["model.layers.1.mlp.up_proj.weight"][3, 3] = torch.nan
     save_file(state, "repo/model.safetensors")
-    with pytest.raises(zoo.ZooError, match="not finite"):
+    with pytest.raises(zoo.ZooError, match=r"not finite|NaN"):
         zoo.convert_checkpoint("repo", "a.gguf", **option)
 
 

@@ -181,7 +181,7 @@ def test_a_language_model_with_an_outlier_decodes_in_float16():
     model.save_pretrained("repo")
     repos.tokenizer().save_pretrained("repo")
     result = zoo.convert_checkpoint("repo", "a.onnx", dtype="fp16", kv_cache=True)
-    assert any(check.startswith("in float16, a greedy loop") for check in result.checks)
+    assert any(check.startswith("cached decoding: off by") for check in result.checks)
     assert_decodes(onnx.load("a.onnx"), model, torch.arange(3, 12)[None])
 
 

@@ -12,7 +12,7 @@ import zoo
 from zoo.converters.quantize.rounding import round_weights
 from zoo.models.build import build
 from zoo.options import BatchOptions, ModelOptions
-from zoo.pipeline.convert.topping_up import topped_up
+from zoo.pipeline.convert.photographs import with_shipped_photographs
 from zoo.tasks.base import Samples
 from zoo.tasks.table import task_of
 
@@ -130,7 +130,7 @@ def test_static_runs_integer_kernels_and_holds_the_users_images_apart(cli):
 def test_the_shipped_photographs_join_a_few_images_unless_they_would_widen_the_ranges(count, gain, size):
     task = task_of(build(RESNET, ModelOptions()), BatchOptions(input_shape=(3, 16, 16)))
     own = task.batch_of(task.shipped("test")[0][:count], "data").mapped(lambda held: held * gain)
-    found = topped_up(task, Samples([own], "mine"))
+    found = with_shipped_photographs(task, Samples([own], "mine"))
     assert found.pieces[0].size == size and ("56 crops" in found.description) == (size == 64)
     torch.testing.assert_close(found.pieces[0].rows(slice(count)).tensors, own.tensors, rtol=0, atol=0)
 

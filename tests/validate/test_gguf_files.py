@@ -14,7 +14,7 @@ from tokenizers import pre_tokenizers, processors
 
 import zoo
 from zoo.models.gguf import engine
-from zoo.validate.backends.gguf import gguf_settings
+from zoo.validate.backends.gguf import gguf_settings, locating
 
 LLAMA, GPT2, QWEN2, MISTRAL = "LlamaForCausalLM", "GPT2LMHeadModel", "Qwen2ForCausalLM", "MistralForCausalLM"
 SHORT = {"max_position_embeddings": 64}
@@ -101,7 +101,8 @@ def test_a_rounded_file_passes_with_its_loss_and_its_float_copy_is_exact(name, k
 def test_zoos_own_four_bits_run_before_they_are_published_and_pass(name):
     save_repo(name, **{"n_positions": 64} if name == GPT2 else SHORT | {"tie_word_embeddings": False})
     result = zoo.convert_checkpoint("repo", "a.gguf", quantize="q4_0", **ANY_LOSS)
-    assert result.checks[-1].startswith("ran in llama.cpp") and not result.unchecked
+    assert any(check.startswith("validated in llama.cpp") for check in result.checks)
+    assert {gap["kind"] for gap in result.unchecked} == {"not applicable"}
     assert judged(**ANY_LOSS).passed
 
 
@@ -224,6 +225,67 @@ def test_the_float_copy_shows_a_fault_below_the_noise_and_names_its_block(keys, 
 
 
 @needs_the_llama_extra
+@pytest.mark.parametrize(
+    ("name", "tensor", "culprit"),
+    [
+        (LLAMA, "blk.1.attn_norm", "model.layers.1.input_layernorm"),
+        (LLAMA, "blk.1.attn_output", "model.layers.1.self_attn"),
+        (LLAMA, "blk.0.ffn_norm", "model.layers.0.post_attention_layernorm"),
+        (LLAMA, "blk.1.ffn_down", "model.layers.1.mlp"),
+        (LLAMA, "output_norm", "model.norm"),
+        (LLAMA, "output", "lm_head"),
+        (GPT2, "blk.1.attn_output", "transformer.h.1.attn"),
+        (GPT2, "blk.0.ffn_down", "transformer.h.0.mlp"),
+    ],
+)
+def test_llama_cpps_values_alone_place_a_fault(name, tensor, culprit, monkeypatch):
+    written(name, **{"tie_word_embeddings": False} if name == LLAMA else {})
+    monkeypatch.setattr("zoo.validate.engine.run.compare", lambda case: (case.meaning, []))
+    monkeypatch.setattr("zoo.validate.engine.run._handed_over", lambda case: ())
+    report = judged(rewritten(tensors={f"{tensor}.weight": lambda values: values * 1.01}))
+    assert (report.failed_checks[0].name, report.culprit) == ("outputs", culprit)
+
+
+@needs_the_llama_extra
+def test_a_fault_in_one_faint_token_of_the_longest_text_is_placed(monkeypatch):
+    """The first token's values are a million times larger, and the shorter text and the padding lack that token."""
+    model = save_repo(LLAMA, **SHORT, tie_word_embeddings=False)
+    model.model.embed_tokens.weight.data[5] *= 1e6
+    model.save_pretrained("repo")
+    zoo.convert_checkpoint("repo", "a.gguf")
+    monkeypatch.setattr("zoo.validate.engine.run.compare", lambda case: (case.meaning, []))
+    monkeypatch.setattr("zoo.validate.engine.run._handed_over", lambda case: ())
+    # A norm hides a factor, so the fault first shows in the stream, beside the first token.
+    table = {"token_embd.weight": lambda rows: rows * np.where(np.arange(len(rows)) == 9, 1.05, 1)[:, None]}
+    ids, mask = torch.tensor([[5, 6, 7, 7, 7], [5, 6, 8, 9, 7]]), torch.tensor([[1, 1, 0, 0, 0], [1, 1, 1, 1, 0]])
+    monkeypatch.setattr(locating, "_places", lambda *given, every=locating._places: list(every(*given))[1:])
+    report = judged(rewritten(tensors=table), inputs={"input_ids": ids, "attention_mask": mask})
+    assert report.culprit == "model.layers.0.self_attn"
+
+
+@needs_the_llama_extra
+@pytest.mark.parametrize("longest", [64, 48])
+def test_a_crash_on_a_long_text_alone_is_a_failure(longest, monkeypatch):
+    written()
+    logits = engine.Engine.logits
+
+    def crashing(own, tokens, *rest):
+        return logits(own, tokens + 10**6 * (len(tokens) > longest), *rest)
+
+    monkeypatch.setattr(engine.Engine, "logits", crashing)
+    failed = judged(input_shape=(8,)).failed_checks
+    assert [(one.name, "invalid token" in one.reason) for one in failed] == [("far positions", True)] * (longest < 64)
+
+
+@pytest.mark.parametrize(("length", "passes"), [(512, True), (511, False), (16, False)])
+def test_a_shorter_context_fails_unless_it_is_allowed(length, passes):
+    written(max_position_embeddings=512)
+    path = rewritten({"llama.context_length": length})
+    assert [one.name for one in judged(path).failed_checks] == ["context length"] * (not passes)
+    assert judged(path, allow="context-length").passed
+
+
+@needs_the_llama_extra
 def test_activations_that_overflow_float16_fail():
     model = save_repo(LLAMA, **SHORT)
     with torch.no_grad():
@@ -273,10 +335,10 @@ def test_a_crash_in_the_middle_of_a_run_is_a_failed_check(monkeypatch):
 
 def test_without_the_extra_llama_cpp_is_unchecked_and_the_command_is_named(without_llama_cpp):
     save_repo(GPT2, n_positions=64)
-    (entry,) = zoo.convert_checkpoint("repo", "a.gguf", quantize="q8_0").unchecked
+    *_, entry = gaps = zoo.convert_checkpoint("repo", "a.gguf", quantize="q8_0").unchecked
     report = zoo.validate_model("hf:repo", candidate="a.gguf")
-    assert entry["what"] == "llama.cpp" and "pip install '.[llama]'" in entry["why"]
-    assert report.passed and entry in report.to_dict()["unchecked"]
+    assert (entry["what"], entry["kind"]) == ("llama.cpp", "not observed") and "pip install '.[llama]'" in entry["why"]
+    assert report.passed and gaps == report.to_dict()["unchecked"]
 
 
 def test_options_of_torch_still_run_the_decoded_weights_in_torch():

@@ -52,12 +52,12 @@ def command(
     say_verdict(f"wrote {written}: {result.format}, {result.tensors} tensors, {human_size(result.bytes)}{before}")
     for check in result.checks:
         say(f"  {check}")
-    for item in result.unchecked:
-        say(f"  unchecked: {item['what']} ({item['why']})")
     if quality:
         say(f"  signal to noise: {quality.snr_db:.1f} dB (floor {quality.min_snr_db:g}), on {quality.measured_on}")
         for figure in quality.figures:
             say(f"  {figure}")
         if quality.calibrated_on:
             say(f"  calibrated on {quality.calibrated_on}")
+    for gap in result.unchecked:
+        say(f"  {gap['kind']}: {gap['what']} ({gap['why']})")
     return 0

@@ -3,16 +3,18 @@
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from zoo.checkpoints.checkpoint import Checkpoint
 from zoo.checkpoints.formats.gguf_header import whole_metadata
+from zoo.checkpoints.reading import open_file
 from zoo.errors import BadInput, Unavailable
 from zoo.models.gguf import rotary
-from zoo.models.gguf.architectures import HEAD, TOKENS, Architecture, architecture_of
+from zoo.models.gguf.architectures import HEAD, TOKENS, architecture_of
 from zoo.models.gguf.engine import Crashed, Engine, arithmetic_of, why_no_llama_cpp
 from zoo.models.gguf.settings import of_config, own_keys
-from zoo.validate.backends import weights
+from zoo.validate.backends import streamed, weights
 from zoo.validate.backends.gguf import gguf_settings, gguf_tokenizer
 from zoo.validate.backends.gguf.runtime import GgufFile, LlamaRuntime
 from zoo.validate.core.findings import Fault, Gap
@@ -24,7 +26,12 @@ from zoo.validate.weights.comparison import tied_copies
 _LLAMA_CPP, _HEAD = "llama.cpp", f"{HEAD}.weight"
 
 
-def of_checkpoint(reference: Subject, checkpoint: Checkpoint, request: Request) -> Subject:
+def streamed_file(path: Path, reference: Subject) -> Subject:
+    with open_file(path) as checkpoint:
+        return of_checkpoint(reference, checkpoint, Request(), is_streamed=True)
+
+
+def of_checkpoint(reference: Subject, checkpoint: Checkpoint, request: Request, is_streamed: bool = False) -> Subject:
     module: Any = reference.model.module
     try:
         row = architecture_of(module.config.to_dict() if hasattr(module, "main_input_name") else {})
@@ -36,7 +43,15 @@ def of_checkpoint(reference: Subject, checkpoint: Checkpoint, request: Request) 
     file = GgufFile(first, whole_metadata(first), slowdowns)
     is_tied = module.get_output_embeddings().weight is module.get_input_embeddings().weight
     copies = [_HEAD] * (is_tied and _HEAD in checkpoint and f"{TOKENS}.weight" in checkpoint)
-    subject, arithmetic = _with_its_weights(reference, checkpoint, request, row, copies), arithmetic_of(checkpoint)
+    entries = {name: entry for name, entry in checkpoint.entries.items() if name not in (*copies, rotary.FACTORS)}
+    skipped = [name for name in checkpoint.skipped if not name.startswith("tokenizer.")]
+    tensors, arithmetic = replace(checkpoint, entries=entries, skipped=skipped), arithmetic_of(checkpoint)
+    subject = streamed.of_checkpoint(reference, tensors) if is_streamed else _in_torch(reference, tensors, request)
+    again = [decoded(name, checkpoint[name], f"{row.prefix}{row.outer[TOKENS]}.weight") for name in copies]
+    subject = subject.checked_by(partial(tied_copies, again, reference.standard.weights))
+    # Every tensor has its name and its place, so what a rounded file means is known exactly.
+    is_rounded = any(weight.is_lossy for weight in subject.stored or ())
+    subject = replace(subject, meaning=Meaning(subject.weights if is_rounded else {}))
     engine = Engine(first, exact=arithmetic == "fp32")
     try:
         flag = request.needs_torch and f"{request.needs_torch} is about torch, so the model's own code runs the weights"
@@ -62,15 +77,3 @@ def _in_torch(reference: Subject, checkpoint: Checkpoint, request: Request) -> S
     """Searching for each block's scale is a part of the formats with few bits."""
     subject = weights.of_checkpoint(reference, checkpoint, request)
     return replace(subject, declares_compensation=any(one.encoding.bits < FEW_BITS for one in subject.stored or ()))
-
-
-def _with_its_weights(
-    reference: Subject, checkpoint: Checkpoint, request: Request, row: Architecture, copies: list[str]
-) -> Subject:
-    """Every tensor has its name and its place, so what a rounded file means is known exactly."""
-    entries = {name: entry for name, entry in checkpoint.entries.items() if name not in (*copies, rotary.FACTORS)}
-    skipped = [name for name in checkpoint.skipped if not name.startswith("tokenizer.")]
-    subject = _in_torch(reference, replace(checkpoint, entries=entries, skipped=skipped), request)
-    meaning = Meaning(subject.weights if any(weight.is_lossy for weight in subject.stored or ()) else {})
-    again = [decoded(name, checkpoint[name], f"{row.prefix}{row.outer[TOKENS]}.weight") for name in copies]
-    return replace(subject, meaning=meaning).checked_by(partial(tied_copies, again, reference.standard.weights))

@@ -38,6 +38,7 @@ class LlamaRuntime(Runtime):
     executor = "llama.cpp"
     why_no_layers = "llama.cpp shows only its blocks, which are searched after a failure"
     why_no_generation = None
+    takes_probes = False  # It runs each text by itself, so the other texts of a batch can't matter.
 
     def __init__(
         self, engine: Engine, file: GgufFile, architecture: Architecture, arithmetic: str, copies: Collection[str] = ()

@@ -11,6 +11,7 @@ import torch
 from zoo.checkpoints.atomic_folder import staged_folder
 from zoo.checkpoints.checkpoint import listing
 from zoo.checkpoints.huggingface import model_config, model_files
+from zoo.converters.folder.companions import copy_companion, write_config
 from zoo.converters.onnx import cached, files
 from zoo.converters.onnx.export import Export, export, fixed_axes
 from zoo.errors import BadInput
@@ -19,7 +20,6 @@ from zoo.models.companions import companions_of
 from zoo.options import ConvertOptions
 from zoo.pipeline.convert.origin import Origin
 from zoo.pipeline.convert.parts import with_the_adapters_tokenizer
-from zoo.pipeline.convert.to_folder import copy_companion, write_config
 from zoo.progress import progress
 from zoo.tasks.base import Task
 from zoo.tasks.datasets import make_batch
@@ -107,7 +107,7 @@ def _settle_config(path: Path, module: Any, asked: ConvertOptions) -> list[Path]
     if not path.exists():
         module.config.to_json_file(path)
         return [path]
-    from zoo.pipeline.convert.stock import changed_config
+    from zoo.converters.folder.stock import changed_config
 
     published = model_config.read_config(path)
     if (config := changed_config(published, module, dict(asked.model_args))) != published:

@@ -1,6 +1,5 @@
 """A transformers model as its folder holds it: weights under their saved names, a config, and the other files."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,7 +23,7 @@ class Parts:
     weights: Checkpoint  # A tie is there once.
     config: Config
     companions: Companions
-    check_folder: Callable[[Path], str] | None = None  # by stock transformers, where that is at hand
+    module: Any = None  # that the weights came through, if any
 
 
 def parts_of(origin: Origin, weights: Checkpoint, asked: ConvertOptions, scratch: Path, opened: ExitStack) -> Parts:
@@ -38,7 +37,7 @@ def parts_of(origin: Origin, weights: Checkpoint, asked: ConvertOptions, scratch
             return Parts(_tied_once(weights, config, origin.record), config, companions)
     else:
         companions = None
-    from zoo.pipeline.convert import stock
+    from zoo.converters.folder import stock
 
     assert origin.model is not None
     module = origin.model().module if origin.module is None else origin.module
@@ -52,7 +51,7 @@ def parts_of(origin: Origin, weights: Checkpoint, asked: ConvertOptions, scratch
     else:
         config = stock.changed_config(config, module, dict(asked.model_args))
     renamed = opened.enter_context(open_folder(scratch, with_rest=False))
-    return Parts(renamed, config, companions, lambda folder: stock.check_loads(folder, module, weights))
+    return Parts(renamed, config, companions, module)
 
 
 def _tied_once(weights: Checkpoint, config: Config, record: ModelRecord) -> Checkpoint:
@@ -63,7 +62,7 @@ def _tied_once(weights: Checkpoint, config: Config, record: ModelRecord) -> Chec
     spare = [_HEAD]
     if not (config.get("tie_word_embeddings") and len(copies) == 1 and len(copies[0]) == 2 and _HEAD in copies[0]):
         try:
-            from zoo.pipeline.convert import stock
+            from zoo.converters.folder import stock
 
             spare = stock.spare_names(record, copies, weights)
         except ZooError as error:

@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from zoo.tasks.figures import TOP1, Figure
-from zoo.validate.core.report import Check
+from zoo.validate.core.report import NOT_OBSERVED, Check
 from zoo.validate.policy.limits import SNR
+
+READ_BACK = "read back: every tensor has the bytes that were meant"
 
 
 @dataclass
@@ -34,10 +36,6 @@ class Quality:
         ratio = f"{self.snr_db:.1f} dB (floor {self.min_snr_db:g})"
         return f"a signal-to-noise ratio of {ratio}{figures} on {self.measured_on}"
 
-    @property
-    def passed(self) -> bool:
-        return self.snr_db >= self.min_snr_db and all(figure.passed for figure in self.figures)
-
 
 @dataclass
 class Conversion:
@@ -53,6 +51,10 @@ class Conversion:
     skipped: list[str] = field(default_factory=list)  # what the source holds and the result does not
     warnings: list[str] = field(default_factory=list)  # about the source and its weights
     unchecked: list[dict[str, str]] = field(default_factory=list)  # each a `what`, a `why` and a `kind`
+
+    def was_not_run(self) -> None:
+        why = "nothing ran the result. `zoo validate MODEL --candidate DEST` does"
+        self.unchecked.append({"what": "outputs", "why": why, "kind": NOT_OBSERVED})
 
     @property
     def bytes(self) -> int:

@@ -1,10 +1,10 @@
 """Writes a folder that stock `from_pretrained` loads."""
 
-import codecs
-import json
 import tempfile
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from zoo.checkpoints import writing
@@ -16,34 +16,49 @@ from zoo.checkpoints.huggingface.configs import Config
 from zoo.checkpoints.reading import open_file
 from zoo.checkpoints.tensor import Tensor
 from zoo.converters import patterns
+from zoo.converters.folder.codes import check_beside_config
+from zoo.converters.folder.companions import copy_companion, write_config
 from zoo.converters.weights import cast, survival
-from zoo.errors import BadInput, CheckFailed, warn
-from zoo.options import ConvertOptions
-from zoo.pipeline.convert.codes import check_beside_config
+from zoo.errors import BadInput, warn
+from zoo.flags import given
+from zoo.options import FLOORS, ConvertOptions
+from zoo.options.convert import OF_A_TEXT
 from zoo.pipeline.convert.origin import Origin
 from zoo.pipeline.convert.parts import Parts, parts_of
-from zoo.pipeline.convert.result import Conversion
-from zoo.redaction import public_config
+from zoo.pipeline.convert.result import READ_BACK, Conversion
+
+_HALVES = ("float16", "bfloat16")
 
 
-def convert_to_folder(origin: Origin, dest: Path, asked: ConvertOptions, result: Conversion) -> None:
-    weights = _typed(origin.weights, asked)
+def options_used(asked: ConvertOptions, has_model: bool) -> Iterator[str]:
+    yield "shard_size"
+    if asked.quantize:
+        yield from (*OF_A_TEXT, "device", *["task"] * (asked.task == "generate"))
+    else:
+        yield from ("drop_tied", *(FLOORS if asked.dtype in _HALVES else ()))
+
+
+def convert(origin: Origin, dest: Path, asked: ConvertOptions, result: Conversion) -> None:
+    is_judged = asked.quantize or not origin.as_saved
+    if not is_judged and (floors := given(asked, *FLOORS)):
+        raise BadInput(f"{floors[0]} does not apply: this folder is cast as it stands, and nothing runs it.")
+    weights, texts, calibrated_on = _typed(origin.weights, asked), None, None
     with staged_folder(dest, asked.force) as staged, ExitStack() as opened:
-        scratch = opened.enter_context(tempfile.TemporaryDirectory(dir=staged.parent))
-        parts = parts_of(origin, weights, asked, Path(scratch), opened)
+        scratch = Path(opened.enter_context(tempfile.TemporaryDirectory(dir=staged.parent)))
+        source = parts = parts_of(origin, weights, asked, scratch, opened)
         check_destination(dest, asked.force, parts.companions.files.values())
         is_coded = configs.QUANTIZATION in weights.metadata and not (asked.dtype or asked.quantize)
         config = parts.config if is_coded else _describing(parts, asked, result)
         if asked.quantize:
-            from zoo.pipeline.convert.to_int4_folder import in_compressed_tensors
+            from zoo.pipeline.convert.int4_folder import in_compressed_tensors
 
-            parts = in_compressed_tensors(replace(parts, config=config), asked, result)
+            parts, texts, calibrated_on = in_compressed_tensors(replace(parts, config=config), asked, result)
             config = parts.config
         shard_size = int(asked.shard_size) if asked.shard_size else None
         first, *_ = writing.save(
             parts.weights, staged / model_files.WEIGHTS, "safetensors", origin.provenance, shard_size=shard_size
         )
-        result.checks.append("read back: every tensor has the bytes that were meant")
+        result.checks.append(READ_BACK)
         write_config(staged / model_files.CONFIG, config)
         for name, path in parts.companions.files.items():
             if model_files.is_stock_weights(path.name):
@@ -55,8 +70,18 @@ def convert_to_folder(origin: Origin, dest: Path, asked: ConvertOptions, result:
         if (index := staged / model_files.MODULES).exists():
             for name in model_files.module_folders(index):
                 (staged / name).mkdir(parents=True, exist_ok=True)
-        if parts.check_folder:
-            result.checks.append(parts.check_folder(staged))
+        if is_judged:
+            from zoo.pipeline.convert.model_judging import approve_model, source_model
+            from zoo.validate.backends import streamed
+
+            stored = model_config.float_types(origin.weights)
+            rounding = "int4" if asked.quantize else asked.dtype if asked.dtype in {*_HALVES} - {*stored[:1]} else None
+            model, opener = source_model(origin, source, scratch), partial(streamed.of_folder, bool(asked.quantize))
+            approve_model(staged, model, opener, asked, result, rounding, texts, stored_types=stored)
+            if result.quality:
+                result.quality.calibrated_on = calibrated_on
+        else:
+            result.was_not_run()
         written = sorted((path for path in staged.rglob("*") if path.is_file()), key=lambda path: (path != first, path))
     result.files = [dest / path.relative_to(staged) for path in written]
     result.tensors, result.warnings = len(parts.weights), list(weights.warnings or result.warnings)
@@ -83,12 +108,12 @@ def _describing(parts: Parts, asked: ConvertOptions, result: Conversion) -> Conf
     """The config for these weights. A loader casts them all to the type that it names."""
     config, types = model_config.without_quantization(parts.config), model_config.float_types(parts.weights)
     stated = model_config.stated_dtype(config)
-    if not types or (len(types) > 1 and stated in types and not asked.dtype and parts.check_folder is None):
+    if not types or (len(types) > 1 and stated in types and not asked.dtype and parts.module is None):
         return config
     dtype = asked.dtype or types[0]
-    if stated and stated != dtype and not asked.dtype and parts.check_folder is None:
+    if stated and stated != dtype and not asked.dtype and parts.module is None:
         result.notes.append(f"the source's config says {stated}, and the tensors are {dtype}: the new one says so")
-    if dtype in ("float16", "bfloat16") and (others := _rounded_on_loading(parts.weights, dtype, asked)):
+    if dtype in _HALVES and (others := _rounded_on_loading(parts.weights, dtype, asked)):
         result.notes.append(f"the config says float32, or from_pretrained would round {listing(others)} to {dtype}")
         dtype = "float32"
     return model_config.with_dtype(config, dtype)
@@ -109,30 +134,6 @@ def _convert_module(source: Path, dest: Path, asked: ConvertOptions) -> None:
         dest.parent.mkdir(exist_ok=True)
         label = f"{dest.parent.name}/{source.name}"
         writing.save(weights, dest, "safetensors", Provenance(label, weights.paths, asked.for_provenance))
-
-
-def write_config(path: Path, config: Config) -> None:
-    _write(path, (json.dumps(public_config(config), indent=2) + "\n").encode())
-
-
-def copy_companion(source: Path, dest: Path) -> None:
-    data = source.read_bytes()
-    if dest.suffix == ".json":
-        data = data.removeprefix(codecs.BOM_UTF8)  # Loaders fail on it.
-        try:
-            settings = json.loads(data)
-        except ValueError as error:
-            raise BadInput(f"{source} is not valid JSON, so the folder would not load ({error})") from None
-        if dest.name.endswith("config.json") and public_config(settings) != settings:
-            return write_config(dest, settings)
-    _write(dest, data)
-
-
-def _write(dest: Path, data: bytes) -> None:
-    dest.parent.mkdir(exist_ok=True)
-    dest.write_bytes(data)
-    if dest.read_bytes() != data:
-        raise CheckFailed(f"{dest.name} does not read back as it was written, so the folder was discarded")
 
 
 def _report_the_rest(origin: Origin, parts: Parts, result: Conversion) -> None:

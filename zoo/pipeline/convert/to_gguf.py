@@ -1,7 +1,7 @@
-"""Writes a language model for llama.cpp, reads it back and runs it before it gets its name."""
+"""Writes a language model for llama.cpp, a tensor at a time."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -11,36 +11,44 @@ import gguf
 import numpy as np
 
 from zoo.checkpoints import arrays, notes
-from zoo.checkpoints.checkpoint import Checkpoint
 from zoo.checkpoints.formats.gguf import PLAIN_TYPES
 from zoo.checkpoints.formats.gguf_writing import write_verified
 from zoo.checkpoints.huggingface import model_config
 from zoo.checkpoints.io import atomic
-from zoo.checkpoints.reading import open_file
 from zoo.checkpoints.tensor import Tensor
 from zoo.converters import patterns
 from zoo.converters.gguf import heads, storage
-from zoo.converters.language.comparing import distance
-from zoo.converters.language.decoder import Decoder
-from zoo.converters.language.texts import texts_of
+from zoo.converters.gguf.blocks import BLOCK_TYPES
+from zoo.converters.quantize.decoder import Decoder
+from zoo.converters.quantize.texts import texts_of
 from zoo.converters.weights import cast
-from zoo.errors import BadInput, warn
+from zoo.errors import BadInput, CheckFailed, warn
 from zoo.models.gguf import rotary
-from zoo.models.gguf.architectures import HEAD, Architecture
-from zoo.models.gguf.settings import Settings, of_config, of_metadata
+from zoo.models.gguf.architectures import HEAD
+from zoo.models.gguf.settings import Settings, of_config
 from zoo.models.gguf.tensors import Renamed, in_file_order, renamed
 from zoo.models.gguf.vocabulary import TOKENIZER, vocabulary_metadata
 from zoo.models.texts import read_tokenizer
 from zoo.options import ConvertOptions
-from zoo.pipeline.convert import language
-from zoo.pipeline.convert.in_llama_cpp import check_in_llama_cpp
+from zoo.options.convert import OF_A_TEXT
+from zoo.pipeline.convert import calibration
+from zoo.pipeline.convert.model_judging import approve_model, source_model
 from zoo.pipeline.convert.origin import Origin
 from zoo.pipeline.convert.parts import Parts, parts_of
 from zoo.pipeline.convert.result import Conversion
 from zoo.progress import progress
+from zoo.validate.backends.gguf import opening
 
 
-def convert_to_gguf(origin: Origin, dest: Path, asked: ConvertOptions, result: Conversion) -> None:
+def options_used(asked: ConvertOptions, has_model: bool) -> Iterator[str]:
+    if asked.quantize and asked.dtype:
+        raise BadInput("--quantize and --dtype both choose a GGUF file's types: give one of them.")
+    yield from (*OF_A_TEXT, *["task"] * (asked.task == "generate"))
+    if asked.quantize and storage.RECIPES[asked.quantize].calibrates:
+        yield "device"
+
+
+def convert(origin: Origin, dest: Path, asked: ConvertOptions, result: Conversion) -> None:
     with atomic.staging(dest) as folder, ExitStack() as opened:
         staged, scratch = folder / "staged.gguf", folder / "saved"
         scratch.mkdir()
@@ -56,39 +64,40 @@ def convert_to_gguf(origin: Origin, dest: Path, asked: ConvertOptions, result: C
         kept = [name for name, own in source.sources.items() if own in spared]
         types = storage.types_of(source.tensors, recipe if chosen else None, kept, result.notes)
         if asked.quantize and all(kind in PLAIN_TYPES for kind in types.values()):
-            raise BadInput(language.NOTHING_LEFT)
-        tokenizer = read_tokenizer(files[TOKENIZER])
-        texts = texts_of(asked.data, tokenizer, settings, recipe.calibrates)
+            raise BadInput(calibration.NOTHING_LEFT)
+        texts = texts_of(asked.data, read_tokenizer(files[TOKENIZER]), settings, recipe.calibrates)
         rounded: dict[str, np.ndarray] = {}
         calibrated_on = None
         if recipe.calibrates:
-            from zoo.converters.gguf.blocks import BLOCK_TYPES
-
             types |= heads.type_for_outliers(Decoder(settings, source.tensors), types, texts.test[:1], result.notes)
             blocks = {name: BLOCK_TYPES[kind] for name, kind in types.items() if kind in BLOCK_TYPES}
-            rounded, calibrated_on = language.calibrated(settings, source.tensors, blocks, texts, asked)
+            rounded, calibrated_on = calibration.calibrated(settings, source.tensors, blocks, texts, asked)
         tensors = _stored(source, types, settings, rounded)
         metadata = _general(origin, settings, recipe) | settings.metadata() | vocabulary
         with progress(
-            f"writing {dest.name}", 2 * sum(held.stored_bytes for held in tensors.values()), in_bytes=True
+            f"writing {dest.name}", 2 * sum(tensor.stored_bytes for tensor in tensors.values()), in_bytes=True
         ) as advance:
-            found = write_verified(staged, metadata, tensors, advance)
+            write_verified(staged, metadata, tensors, advance)
         counts = Counter(types.values()).most_common()
         result.checks.append(
-            f"read back: settings, tokenizer and tensors ({', '.join(f'{count} {kind}' for kind, count in counts)})"
+            f"read back: settings, tokenizer and tensors ({', '.join(f'{number} {kind}' for kind, number in counts)})"
         )
-        with open_file(staged) as written:
-            decoder = _decoder_of(written, found, settings.architecture)
-            measured = distance(Decoder(settings, source.tensors), decoder, texts.test)
-            result.quality = language.judged(measured, recipe.rounding if chosen else None, texts, asked)
+        count = len(tensors)
+        del tensors, rounded  # The judge needs the room.
+        model = source_model(origin, parts, scratch)
+        try:
+            approve_model(staged, model, opening.streamed_file, asked, result, recipe.rounding, texts, settings.window)
+        except CheckFailed as error:
+            if recipe.file_type != "MOSTLY_F16":
+                raise
+            raise CheckFailed(f"{error}\nIf its activations overflow float16, try --dtype bf16.") from error
+        if result.quality:
             result.quality.calibrated_on = calibrated_on
-            result.checks.append(language.RAN)
-            check_in_llama_cpp(staged, written, decoder, texts, tokenizer, asked, result)
         origin.weights.check_unchanged()
         with atomic.locked(dest.parent):
             atomic.check_destination(dest, asked.force)
             atomic.publish(staged, dest)
-    result.files, result.tensors = [dest], len(tensors)
+    result.files, result.tensors = [dest], count
 
 
 def _within_its_window(settings: Settings, result: Conversion) -> Settings:
@@ -140,9 +149,3 @@ def _stored(
         )
         tensors[name] = storage.as_weight(in_file_order(name, stored, settings), types[name], tensor.shape)
     return tensors
-
-
-def _decoder_of(written: Checkpoint, metadata: Mapping[str, Any], row: Architecture) -> Decoder:
-    """On the file's own settings, and in llama.cpp's order of rows."""
-    slowdowns = tuple(written[rotary.FACTORS].numpy().tolist()) if rotary.FACTORS in written else ()
-    return Decoder(of_metadata(row, metadata, slowdowns), written, row.rotates_pairs)

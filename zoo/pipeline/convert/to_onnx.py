@@ -1,6 +1,7 @@
 """Exports to ONNX, and runs the written graphs in ONNX Runtime before they get their names."""
 
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
@@ -14,19 +15,18 @@ from zoo.converters.onnx.tables import quantize_tables
 from zoo.converters.onnx.validity import require_valid, tidied
 from zoo.errors import BadInput, CheckFailed, blaming
 from zoo.models.batch import Batch
-from zoo.options import ConvertOptions
-from zoo.options.convert import INT4
+from zoo.options import FLOORS, ConvertOptions
+from zoo.options.convert import INT4, OF_A_BATCH
 from zoo.pipeline.convert import graphs
+from zoo.pipeline.convert.int4_graph import GraphPlan
 from zoo.pipeline.convert.judging import Judge
 from zoo.pipeline.convert.origin import Origin
+from zoo.pipeline.convert.photographs import with_shipped_photographs
 from zoo.pipeline.convert.result import Conversion
-from zoo.pipeline.convert.to_int4_graph import GraphPlan
-from zoo.pipeline.convert.to_int8 import tensor_quality
-from zoo.pipeline.convert.topping_up import topped_up
+from zoo.pipeline.convert.to_weights import tensor_quality
 from zoo.tasks.base import Task
 from zoo.tasks.datasets import calibration_and_test
 from zoo.tasks.media.text import Text
-from zoo.tasks.table import task_of
 from zoo.validate.backends.onnx.feeding import feeds_of
 from zoo.validate.backends.onnx.session import OnnxRuntime
 from zoo.validate.devices import accelerators
@@ -35,33 +35,47 @@ from zoo.validate.probes.generation import CACHED, PADDED
 _LOUDER = 10
 
 
-def convert_to_onnx(origin: Origin, dest: Path, asked: ConvertOptions, result: Conversion) -> None:
+def options_used(asked: ConvertOptions, has_model: bool) -> Iterator[str]:
+    if asked.quantize and asked.dtype not in (None, "float32"):
+        raise BadInput(f"--quantize {asked.quantize} computes in float32 here: leave --dtype out.")
+    if asked.dtype == "bfloat16":
+        raise BadInput("ONNX Runtime can't run a bf16 graph, so it could not be checked. Use --dtype fp16.")
+    if has_model:
+        yield from ("opset", "dynamic", "kv_cache", "device", *OF_A_BATCH)
+    if asked.quantize or asked.dtype == "float16":
+        yield from FLOORS if has_model else ("min_snr",)
+    if asked.quantize == "int8-static":
+        yield "reduce_range"
+
+
+def convert(origin: Origin, dest: Path, asked: ConvertOptions, result: Conversion) -> None:
     if origin.model is None:
         return _quantize_graph_alone(origin, dest, asked, result)
     if asked.strip_prefix and not origin.weights.paths:
         raise BadInput("--strip-prefix is for the names in a file of weights.")
     accelerators.resolve(asked.device)
-    task, is_folder = task_of(origin.model(), asked.batch_options), result.format == FOLDER
+    judge = Judge(origin.model(), asked, result)
+    task, is_folder = judge.task, result.format == FOLDER
     graphs.check_options(task, asked, is_folder)
     kind = asked.quantize[:4] if asked.quantize else "float16" if asked.dtype == "float16" else None
     if asked.quantize == INT4:
         plan = GraphPlan(task, asked)
+    test = None
     if kind:
         calibration, test = calibration_and_test(task, asked.batch_options, asked.quantize == "int8-static")
-        calibration = topped_up(task, calibration) if calibration and asked.data else calibration
+        calibration = with_shipped_photographs(task, calibration) if calibration and asked.data else calibration
         calibrated_on = calibration.description if calibration else None
     made = graphs.exported(task, asked)
     result.notes += made.notes
-    judge = Judge(task, asked, result)
 
     def approve(path: Path) -> None:
         for written in [path.with_name(name) for name in made.graphs] if is_folder else [path]:
             require_valid(written)
-        report = judge.approve(path, made.batches[:1], kind, test) if kind else judge.approve(path, made.batches)
+        judge.approve(path, made.batches[:1] if kind else made.batches, kind, test)
         if result.quality:
             result.quality.calibrated_on = calibrated_on
         skipped = [
-            row for row in report.checks if row.name.endswith((CACHED, PADDED, "generation")) and not row.compared
+            row for row in judge.report.checks if row.name.endswith((CACHED, PADDED, "generation")) and not row.compared
         ]
         if asked.kv_cache and skipped:
             raise CheckFailed(
@@ -74,7 +88,8 @@ def convert_to_onnx(origin: Origin, dest: Path, asked: ConvertOptions, result: C
             written = {name: files.write(graph, Path(folder, name)) for name, graph in made.graphs.items()}
             judge.approve(first := next(iter(written.values()))[0], made.batches)
             if kind == "float16":
-                feeds = feeds_of(judge.open(first).runtime, _to_survey([*test.pieces, *made.batches]))
+                with judge.opened(first) as exported:
+                    feeds = feeds_of(exported.runtime, _to_survey([*(test.pieces if test else ()), *made.batches]))
             result.checks[:] = [f"before rounding, {text}" for text in result.checks]
             made.graphs |= {name: onnx.load(paths[0]) for name, paths in written.items() if len(paths) > 1}
         samples = calibration.pieces[0] if calibration else None
@@ -146,6 +161,7 @@ def _quantize_graph_alone(origin: Origin, dest: Path, asked: ConvertOptions, res
         if any(read_back.get(name) != data for name, data in written.items()):
             raise CheckFailed("the written graph does not read back as it was written, so it was discarded")
         result.checks.append("read back, and loaded in ONNX Runtime")
+        result.was_not_run()
 
     result.tensors = len(graph.graph.initializer)
     result.files = files.save(graph, dest, origin.provenance.final(), asked.force, check)

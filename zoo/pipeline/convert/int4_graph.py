@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 import onnx
-import torch
 import xxhash
 
 from zoo.checkpoints.checkpoint import listing
-from zoo.converters.language.texts import texts_of
 from zoo.converters.onnx import n_bits, smaller
 from zoo.converters.onnx.tables import quantize_tables
+from zoo.converters.quantize.texts import texts_of
 from zoo.converters.weights import int4_weights
 from zoo.errors import BadInput
 from zoo.models.gguf.architectures import HEAD
@@ -20,9 +19,9 @@ from zoo.models.gguf.tensors import renamed
 from zoo.models.texts import unlimited
 from zoo.models.torch_state import from_state_dict
 from zoo.options import ConvertOptions
-from zoo.pipeline.convert import language
+from zoo.pipeline.convert import calibration
 from zoo.pipeline.convert.result import Conversion
-from zoo.tasks.base import Samples, Task
+from zoo.tasks.base import Task
 
 
 class GraphPlan:
@@ -31,7 +30,7 @@ class GraphPlan:
     def __init__(self, task: Task, asked: ConvertOptions) -> None:
         module: Any = task.module
         config = (task.config.to_dict() if task.main_input else {}) | {"architectures": [type(module).__name__]}
-        self.settings, self.asked = language.settings_for_int4(config), asked
+        self.settings, self.asked = calibration.settings_for_int4(config), asked
         if task.name != "generate":
             raise BadInput(f"int4-weights calibrates a model for generating text, and not for the task {task.name}.")
         weights = from_state_dict({name: held.detach() for name, held in module.named_parameters()})
@@ -40,8 +39,7 @@ class GraphPlan:
         self.texts = texts_of(
             asked.data, tokenizer and unlimited(copy.deepcopy(tokenizer)), self.settings, calibrates=True
         )
-        pieces = [task.medium.of_tensor(rows, "data") for rows in torch.from_numpy(self.texts.test).split(2)]
-        self.held_out = Samples(pieces, self.texts.description) if asked.data else None
+        self.held_out = calibration.held_out(task, self.texts) if asked.data else None
 
     def quantize(self, graph: onnx.ModelProto, keep_float: Sequence[str], result: Conversion) -> str:
         """Changes the graph in place, and says what it was calibrated on. Exporters rename, so values pair them."""
@@ -57,7 +55,7 @@ class GraphPlan:
         types = {name: int4_weights.block_type(8 if name.startswith(HEAD) else 4) for name, _ in chosen}
         if left := [self.source.sources[name] for name in matrices if name not in types]:
             result.notes.append(f"left in float, as spared or of a width that is no multiple of 32: {listing(left)}")
-        rows, calibrated_on = language.calibrated(self.settings, tensors, types, self.texts, self.asked)
+        rows, calibrated_on = calibration.calibrated(self.settings, tensors, types, self.texts, self.asked)
         n_bits.replace_products(
             graph,
             {

@@ -14,7 +14,7 @@ from zoo.validate.backends.module.state import starting_weights
 from zoo.validate.core.runtime import Setup
 
 
-def topped_up(task: Task, own: Samples) -> Samples:
+def with_shipped_photographs(task: Task, own: Samples) -> Samples:
     """Unless the photographs excite the model more than the user's images: they would then only widen the ranges."""
     if not isinstance(task.medium, Images):
         return own
@@ -25,13 +25,13 @@ def topped_up(task: Task, own: Samples) -> Samples:
     pairs = list(zip(batch.tensors.values(), shipped.tensors.values(), strict=True))
     if any(ours.shape[1:] != theirs.shape[1:] for ours, theirs in pairs):
         return own
-    if not _excitement(task, shipped) <= _excitement(task, batch):
+    if not _activation_size(task, shipped) <= _activation_size(task, batch):
         return own
     description = f"{own.description} and {shipped.size} crops of shipped photographs"
     return Samples([batch.with_tensors(map(torch.cat, pairs))], description)
 
 
-def _excitement(task: Task, batch: Batch) -> float:
+def _activation_size(task: Task, batch: Batch) -> float:
     """The logarithm of the largest value that a sample feeds a layer, in the mean. NaN if no layer shows one."""
     found: list[float] = []
 

@@ -6,11 +6,12 @@ import numpy as np
 import torch
 
 from zoo.checkpoints.tensor import Tensor
-from zoo.converters.language.sampling import TorchDecoder, sampled
-from zoo.converters.language.texts import LENGTH, Texts
 from zoo.converters.quantize import matrices
+from zoo.converters.quantize.decoder import Decoder
 from zoo.converters.quantize.matrices import Moments, Rounded
 from zoo.converters.quantize.packing import BlockType
+from zoo.converters.quantize.sampling import sampled
+from zoo.converters.quantize.texts import LENGTH, Texts
 from zoo.errors import BadInput
 from zoo.models.gguf.architectures import HEAD, TOKENS
 from zoo.models.gguf.settings import Settings
@@ -19,7 +20,7 @@ from zoo.progress import progress
 TEXTS = 32
 _TOKENS_AT_ONCE = 1024
 _VALUES_AT_ONCE = 1 << 23
-Step = Callable[[TorchDecoder, torch.Tensor], torch.Tensor]
+Step = Callable[[Decoder, torch.Tensor], torch.Tensor]
 
 
 @torch.no_grad()
@@ -32,7 +33,7 @@ def quantized(
     device: torch.device,
 ) -> tuple[dict[str, np.ndarray], str]:
     """The rows of bytes of each matrix that has a type, and in words what they were calibrated on."""
-    source, generator = TorchDecoder(settings, tensors, device), torch.Generator().manual_seed(seed)
+    source, generator = Decoder(settings, tensors, device), torch.Generator().manual_seed(seed)
     given = torch.from_numpy(texts.calibration)[torch.randperm(len(texts.calibration), generator=generator)[:TEXTS]]
     length = min(LENGTH, settings.window or settings.context)
     ids, told = ([given], [f"{given.numel()} other tokens of that text"]) if len(given) else ([], [])
@@ -54,14 +55,14 @@ def quantized(
 class Calibration:
     """Two copies of the model advance over the same text: the source, and the source as rounded so far."""
 
-    def __init__(self, source: TorchDecoder, types: Mapping[str, BlockType], ids: torch.Tensor) -> None:
+    def __init__(self, source: Decoder, types: Mapping[str, BlockType], ids: torch.Tensor) -> None:
         self.source, self.types = source, types
-        self.copy = TorchDecoder(source.settings, source.tensors, source.device)
+        self.copy = Decoder(source.settings, source.tensors, source.device)
         self.blocks: dict[str, np.ndarray] = {}  # each matrix's rows of bytes
         batches = ids.split(max(1, _TOKENS_AT_ONCE // ids.shape[1]))
         self._forget()  # Sampling needed the whole model. From here on, one block is held at a time.
         self.exact = [source.embedded(batch) for batch in batches]
-        self.copy.held[f"{TOKENS}.weight"] = source.stored(f"{TOKENS}.weight")
+        self.copy.loaded[f"{TOKENS}.weight"] = source.stored(f"{TOKENS}.weight")
         if source.head == HEAD and self._is_rounded(TOKENS):
             self._round([TOKENS], matrices.nearest)
         self.streams = [self.copy.embedded(batch) for batch in batches]
@@ -70,13 +71,9 @@ class Calibration:
     def quantize_block(self, index: int) -> None:
         block = f"blk.{index}."
         self._reading(f"{block}attn_norm", [f"{block}attn_{part}" for part in ("q", "k", "v", "qkv")])
-        self._adding(
-            f"{block}attn_output", lambda model, held: model.attended(block, model.normed(f"{block}attn_norm", held))
-        )
+        self._adding(f"{block}attn_output", lambda model, stream: model.attended(block, stream))
         self._reading(f"{block}ffn_norm", [f"{block}ffn_gate", f"{block}ffn_up"])
-        self._adding(
-            f"{block}ffn_down", lambda model, held: model.activated(block, model.normed(f"{block}ffn_norm", held))
-        )
+        self._adding(f"{block}ffn_down", lambda model, stream: model.activated(block, stream))
         self._forget()
 
     def quantize_head(self) -> None:
@@ -95,7 +92,7 @@ class Calibration:
             return (
                 _fitted(rows, rows @ sums.cross, sums, grid)
                 if refits
-                else matrices.compensated(rows, sums.covariance, grid)
+                else matrices.compensated(rows, sums.hessian, grid)
             )
 
         self._round(layers, rounded, sums)
@@ -103,7 +100,7 @@ class Calibration:
     def _adding(self, layer: str, step: Step) -> None:
         """A layer that adds to the stream is fitted to bring the stream itself back to the source's."""
         sums, inputs = Moments(), []
-        bias = self.source.vector(f"{layer}.bias") if f"{layer}.bias" in self.source.tensors else 0
+        bias = self.source.bias(layer)
         for exact, stream in zip(self.exact, self.streams, strict=True):
             exact += self.source.linear(layer, step(self.source, exact))
             inputs.append(step(self.copy, stream))
@@ -112,14 +109,14 @@ class Calibration:
         if self._is_rounded(layer):
             wanted = iter(sums.cross.split(self._rows_at_once(sums.cross)))
             self._round([layer], lambda rows, grid: _fitted(rows, next(wanted), sums, grid), sums)
-        for stream, held in zip(self.streams, inputs, strict=True):
-            stream += self.copy.linear(layer, held)
+        for stream, given in zip(self.streams, inputs, strict=True):
+            stream += self.copy.linear(layer, given)
 
     def _round(self, layers: Sequence[str], rounded: Callable[..., Rounded], sums: Moments | None = None) -> None:
         """Layers of one input have one width and type, and are rounded as one matrix."""
         names = [f"{layer}.weight" for layer in layers]
         kind, parts = self.types[names[0]], [self.source.stored(name) for name in names]
-        if sums and not (sums.covariance.isfinite().all() and sums.cross.isfinite().all()):
+        if sums and not (sums.hessian.isfinite().all() and sums.cross.isfinite().all()):
             raise BadInput(f"the values that pass through {layers[0]} are not finite, so it can't be calibrated")
         joint = torch.cat(parts) if len(parts) > 1 else parts[0]
         is_read_again = layers[0].startswith("blk.") or sums is None  # Nothing follows the head.
@@ -133,7 +130,7 @@ class Calibration:
             if is_read_again:
                 values[start : start + step] = decoded
         sizes = [len(part) for part in parts]
-        self.copy.held |= zip(names, values.split(sizes), strict=True) if is_read_again else {}
+        self.copy.loaded |= zip(names, values.split(sizes), strict=True) if is_read_again else {}
         self.blocks |= zip(names, np.split(np.concatenate(packed), np.cumsum(sizes)[:-1]), strict=True)
 
     def _is_rounded(self, layer: str) -> bool:
@@ -143,10 +140,10 @@ class Calibration:
         return max(matrix.shape[1], _VALUES_AT_ONCE // matrix.shape[1])
 
     def _forget(self) -> None:
-        self.source.held.clear()
-        self.copy.held.clear()
+        self.source.loaded.clear()
+        self.copy.loaded.clear()
 
 
 def _fitted(rows: torch.Tensor, wanted: torch.Tensor, sums: Moments, grid: matrices.Grid) -> Rounded:
-    refit = matrices.kept_near(matrices.refitted(rows, sums.covariance, wanted), rows, grid)
-    return matrices.compensated(refit, sums.covariance, grid)
+    refit = matrices.kept_near(matrices.refitted(rows, sums.hessian, wanted), rows, grid)
+    return matrices.compensated(refit, sums.hessian, grid)

@@ -1,4 +1,4 @@
-"""The text that a language model's file is measured and calibrated on, as rows of token ids."""
+"""The text that a language model is calibrated on, and what is held out of it, as rows of token ids."""
 
 from itertools import takewhile
 from pathlib import Path

@@ -1,1 +1,0 @@
-"""Runs, calibrates and measures the language models whose architecture zoo knows, straight from their files."""
