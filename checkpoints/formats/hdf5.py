@@ -4,13 +4,11 @@ The HDF5 library can crash or loop for ever on a damaged file, so it runs in a c
 """
 
 import errno
-import faulthandler
 import json
 import math
 import os
 import signal
 import tempfile
-import warnings
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
@@ -22,6 +20,7 @@ from zoo.checkpoints.dtypes import DTYPES, FROM_NPY
 from zoo.checkpoints.io.regions import CUT_SHORT, FileRegion, RegionFile
 from zoo.checkpoints.io.stored import stored_tensor
 from zoo.checkpoints.tensor import Tensor
+from zoo.child import Child, Ended
 from zoo.errors import BadInput, brief, from_os_error
 
 _STEP_SECONDS = 2  # of processor time, for one link or one slab
@@ -40,17 +39,13 @@ class Tree:
 
 
 def read_tree(region: FileRegion) -> Tree:
-    with ExitStack() as on_failure, tempfile.TemporaryFile() as answer:
+    with ExitStack() as on_failure:
         spool = on_failure.enter_context(tempfile.TemporaryFile())
-        # Python warns of forking beside threads, whose locks the child never takes.
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-            child = os.fork()
-        if not child:
-            _answer_and_exit(region, spool, answer)
-        if os.waitpid(child, 0)[1]:
-            raise BadInput(f"the HDF5 library crashes or hangs on it: {CUT_SHORT}")
-        answer.seek(0)
-        found = json.load(answer)
+        try:
+            with Child(lambda parent: parent.send_bytes(_answer(region, spool))) as child:
+                found = json.loads(child.receive())
+        except Ended:
+            raise BadInput(f"the HDF5 library crashes or hangs on it: {CUT_SHORT}") from None
         if "errno" in found:
             raise from_os_error(OSError(found["errno"], os.strerror(found["errno"])), "can't unpack it")
         if "error" in found:
@@ -65,28 +60,18 @@ def read_tree(region: FileRegion) -> Tree:
     return tree
 
 
-def _answer_and_exit(region: FileRegion, spool: BinaryIO, answer: BinaryIO) -> None:
-    status = 1
+def _answer(region: FileRegion, spool: BinaryIO) -> bytes:
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
     try:
-        faulthandler.disable()
-        signal.signal(signal.SIGPROF, signal.SIG_DFL)
-        try:
-            found = _listed(region, spool)
-        except BadInput as error:
-            found = {"error": str(error)}
-        except Exception as error:
-            full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
-            found = (
-                {"errno": errno.ENOSPC}
-                if full
-                else {"error": f"its structure is corrupt ({brief(error)}): {CUT_SHORT}"}
-            )
-        _allow_a_step()
-        answer.write(json.dumps(found).encode())
-        answer.flush()
-        status = 0
-    finally:
-        os._exit(status)
+        found = _listed(region, spool)
+    except BadInput as error:
+        found = {"error": str(error)}
+    except Exception as error:
+        found = {"error": f"its structure is corrupt ({brief(error)}): {CUT_SHORT}"}
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            found = {"errno": errno.ENOSPC}
+    _allow_a_step()
+    return json.dumps(found).encode()
 
 
 def _allow_a_step(slabs: int = 1) -> None:

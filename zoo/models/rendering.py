@@ -1,10 +1,11 @@
-"""A program that renders a chat template in Jinja's sandbox, with little memory. `texts.py` runs it."""
+"""Renders a chat template in Jinja's sandbox, in a child process with little memory. `texts.py` starts it."""
 
 import datetime
 import json
 import re
 import resource
 import sys
+from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 from jinja2 import TemplateRuntimeError, meta
@@ -30,9 +31,7 @@ def _rendered(template: Any, given: dict[str, Any]) -> str:
         return "(refused)"  # Many templates take no system message, or no tools.
 
 
-def main() -> None:
-    resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY, _MEMORY))
-    request = json.load(sys.stdin)
+def _answer(request: dict[str, Any]) -> Any:
     sandbox = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
@@ -44,8 +43,14 @@ def main() -> None:
     )
     template = sandbox.from_string(text)
     variables = sorted(meta.find_undeclared_variables(sandbox.parse(text)))
-    json.dump([[_rendered(template, given) for given in request["given"]], variables], sys.stdout)
+    return [_rendered(template, given) for given in request["given"]], variables
+
+
+def serve(parent: Connection) -> None:
+    resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY, _MEMORY))
+    parent.send_bytes(json.dumps(_answer(json.loads(parent.recv_bytes()))).encode())
 
 
 if __name__ == "__main__":
-    main()
+    resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY, _MEMORY))
+    json.dump(_answer(json.load(sys.stdin)), sys.stdout)

@@ -45,16 +45,15 @@ def run_locally(
 
     def run(index: int) -> tuple[int, Result | None]:
         with gpus.taken_for(jobs[index]) as env:
-            return index, None if stopping.is_set() else run_isolated(
-                jobs[index], earlier[index], timeout, threads | env
-            )
+            if stopping.is_set():
+                return index, None
+            return index, run_isolated(jobs[index], earlier[index], timeout, threads | env, None, stopping.is_set)
 
     with ThreadPoolExecutor(at_once) as pool:
         try:
             yield from (done.result() for done in as_completed([pool.submit(run, index) for index in range(len(jobs))]))
         finally:
             stopping.set()
-            processes.stop_all()
 
 
 class GpuPool:

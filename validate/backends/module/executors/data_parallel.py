@@ -3,15 +3,14 @@
 import os
 import pickle
 import socket
-import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from datetime import timedelta
-from multiprocessing.connection import Connection, Pipe, wait
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,7 @@ import torch
 from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from zoo.child import Child, Ended
 from zoo.errors import CheckFailed, ZooError, blaming, brief, of_the_machine
 from zoo.models.batch import Batch
 from zoo.validate.backends.module.eager import EagerRuntime
@@ -30,13 +30,13 @@ from zoo.validate.devices.accelerators import api_of, is_gpu
 from zoo.validate.devices.profiling import profile_of
 
 TIMEOUT_SECONDS = 600.0
-_WORKER = "import sys; from zoo.validate.backends.module.executors.data_parallel import serve; serve(int(sys.argv[1]))"
 
 
 class DataParallelRuntime(EagerRuntime):
     executor = "data-parallel"
     why_no_layers = "the replicas run in other processes"
     is_baseline = False
+    takes_probes = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -49,7 +49,7 @@ class DataParallelRuntime(EagerRuntime):
         self.notes.append(
             f"{self.replicas} replicas over {self._backend}; batch norm sees each one's share of the batch"
         )
-        self._workers: list[tuple[subprocess.Popen[bytes], Connection]] = []
+        self._workers: list[Child] = []
         self._cleanup = ExitStack()
 
     def run(self, setup: Setup) -> Observation:
@@ -69,10 +69,8 @@ class DataParallelRuntime(EagerRuntime):
         return first
 
     def close(self) -> None:
-        for process, connection in self._workers:
-            process.kill()
-            process.wait()
-            connection.close()
+        for worker in self._workers:
+            worker.close()
         self._workers.clear()
         self._cleanup.close()
 
@@ -80,14 +78,9 @@ class DataParallelRuntime(EagerRuntime):
         store = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="zoo-"))) / "store"
         loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
         threads = max(1, torch.get_num_threads() // self.replicas)
-        environment = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+        environment = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
         environment |= {"OMP_NUM_THREADS": str(threads), "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-        for _ in range(self.replicas):
-            ours, theirs = Pipe()
-            command = [sys.executable, "-P", "-c", _WORKER, str(theirs.fileno())]
-            process = subprocess.Popen(command, env=environment, pass_fds=[theirs.fileno()], stdout=subprocess.DEVNULL)
-            theirs.close()
-            self._workers.append((process, ours))
+        self._workers = [Child(f"{__name__}:serve", environment) for _ in range(self.replicas)]
         shared = self.precision, self.algorithms, self.pairing, self.make_optimizer, self.dtype, self.without
         group = {"backend": self._backend, "init_method": store.as_uri(), "world_size": self.replicas}
         self._ask("start", [({**group, "rank": at}, (self.module, on, *shared)) for at, on in enumerate(self._devices)])
@@ -96,11 +89,10 @@ class DataParallelRuntime(EagerRuntime):
         try:
             if not self._workers:
                 self._start()
-            for (_, connection), argument in zip(self._workers, arguments, strict=True):
+            for worker, argument in zip(self._workers, arguments, strict=True):
                 with blaming("the model can't be sent to the replicas"):
                     message = _dumps((action, argument), self.module)
-                with suppress(OSError):  # A dead worker is reported when its answer is awaited.
-                    connection.send_bytes(message)
+                worker.send(message)
             return self._answers()
         except BaseException:
             self.close()
@@ -109,32 +101,35 @@ class DataParallelRuntime(EagerRuntime):
     def _answers(self) -> list[Any]:
         answers: dict[int, Any] = {}
         deadline = time.monotonic() + TIMEOUT_SECONDS
-        while waiting := {connection: at for at, (_, connection) in enumerate(self._workers) if at not in answers}:
+        while waiting := {worker.connection: at for at, worker in enumerate(self._workers) if at not in answers}:
             ready: list[Any] = wait(list(waiting), deadline - time.monotonic())
             if not ready:
                 raise CheckFailed(f"replica {min(waiting.values())} gave no answer within {TIMEOUT_SECONDS:g} seconds")
             rank = waiting[ready[0]]
-            try:
-                answers[rank] = pickle.loads(ready[0].recv_bytes())
-            except (EOFError, OSError):
-                raise CheckFailed(f"replica {rank} died with exit status {self._workers[rank][0].wait()}") from None
+            answers[rank] = self._answer_of(rank)
             if isinstance(answers[rank], ZooError):
                 time.sleep(0.2)  # One replica's death reaches the others as a broken connection.
-                for at, (process, _) in enumerate(self._workers):
-                    if process.poll() is not None:
-                        raise CheckFailed(f"replica {at} died with exit status {process.returncode}")
+                for at, worker in enumerate(self._workers):
+                    while worker.connection.poll():
+                        self._answer_of(at)
                 raise answers[rank]
         return [answers[rank] for rank in sorted(answers)]
+
+    def _answer_of(self, rank: int) -> Any:
+        try:
+            return pickle.loads(self._workers[rank].receive())
+        except Ended as ended:
+            raise CheckFailed(f"replica {rank} died: {ended}") from None
 
 
 def _joined(runs: list[Observation]) -> Observation:
     first, whole = runs[0], merged(runs)
     # DDP has averaged the gradients of parameters already; averaging again would hide a replica that was left out.
-    averaged = {name: held for name, held in first.gradients.items() if not name.startswith("input:")}
+    averaged = {name: tensor for name, tensor in first.gradients.items() if not name.startswith("input:")}
     unequal = [
         name
-        for name, held in first.updated.items()
-        if not all(metrics.same_bits(run.updated[name], held) for run in runs)
+        for name, tensor in first.updated.items()
+        if not all(metrics.same_bits(run.updated[name], tensor) for run in runs)
     ]
     return replace(whole, gradients=whole.gradients | averaged, unequal_replicas=unequal)
 
@@ -149,7 +144,7 @@ class _Replica(EagerRuntime):
         self.workarounds.lenient = True
 
     def overflowed(self, gradients: Tensors) -> bool:
-        return super().overflowed({name: held for name, held in gradients.items() if not name.startswith("input:")})
+        return super().overflowed({name: tensor for name, tensor in gradients.items() if not name.startswith("input:")})
 
     @contextmanager
     def prepared(self, setup: Setup, sparing: bool = False) -> Iterator[None]:
@@ -166,34 +161,33 @@ class _Replica(EagerRuntime):
             return batch.feed(self._wrapped)
 
 
-def serve(descriptor: int) -> None:
-    """A worker's whole life: it answers its parent until the pipe closes."""
-    connection, timing = Connection(descriptor), ExitStack()
-    with suppress(EOFError, KeyboardInterrupt, ConnectionError):
-        while True:
-            message = connection.recv_bytes()
-            answer: Any = None
-            try:
-                action, argument = pickle.loads(message)
-                if action == "start":
-                    replica = _Replica(*argument[1])
-                    if is_gpu(replica.device):
-                        api_of(replica.device).set_device(replica.device)
-                    distributed.init_process_group(**argument[0], timeout=timedelta(seconds=TIMEOUT_SECONDS))
-                elif action == "begin":
-                    work = timing.enter_context(replica.repeating(argument))
-                elif action == "repeat":
-                    work()
-                elif action == "profile":
-                    answer = profile_of(replica, argument)
-                elif action == "end":
-                    timing.close()
-                else:
-                    answer = getattr(replica, action)(argument)
-            except Exception as error:
-                unexpected = of_the_machine(error) or CheckFailed(f"a replica failed: {brief(error)}")
-                answer = error if isinstance(error, ZooError) else unexpected
-            connection.send_bytes(pickle.dumps(answer))
+def serve(parent: Connection) -> None:
+    """A worker's whole life: it answers its parent until it is killed."""
+    timing = ExitStack()
+    while True:
+        message = parent.recv_bytes()
+        answer: Any = None
+        try:
+            action, argument = pickle.loads(message)
+            if action == "start":
+                replica = _Replica(*argument[1])
+                if is_gpu(replica.device):
+                    api_of(replica.device).set_device(replica.device)
+                distributed.init_process_group(**argument[0], timeout=timedelta(seconds=TIMEOUT_SECONDS))
+            elif action == "begin":
+                work = timing.enter_context(replica.repeating(argument))
+            elif action == "repeat":
+                work()
+            elif action == "profile":
+                answer = profile_of(replica, argument)
+            elif action == "end":
+                timing.close()
+            else:
+                answer = getattr(replica, action)(argument)
+        except Exception as error:
+            unexpected = of_the_machine(error) or CheckFailed(f"a replica failed: {brief(error)}")
+            answer = error if isinstance(error, ZooError) else unexpected
+        parent.send_bytes(pickle.dumps(answer))
 
 
 def _dumps(message: Any, module: nn.Module) -> bytes:
