@@ -36,7 +36,8 @@ def check(module: Any, candidate: Any, is_a_folder: bool = False, own: Any = Non
     for name in (name for name in sorted(ours.keys() & theirs.keys()) if name.endswith(_LENGTHS)):
         yield from of_the_context(file + name, ours[name] or 0, theirs[name] or 0)
     if is_a_folder and _HAS_LABELS.search(type(module).__name__):
-        yield Measurement("weights", "labels", by_key(_labels(reference), _labels(candidate), file))
+        wanted, found = (_labels(one, bool(reference.label2id)) for one in (reference, candidate))
+        yield Measurement("weights", "labels", by_key(wanted, found, file))
 
 
 def of_the_context(name: str, wanted: int, found: int) -> Iterator[Finding]:
@@ -112,10 +113,10 @@ def _settings(config: Any) -> dict[str, Any]:
     return flat
 
 
-def _labels(config: Any) -> dict[str, Any]:
+def _labels(config: Any, needs_numbers: bool) -> dict[str, Any]:
     """problem_type chooses between softmax, sigmoid and neither."""
     names = config.id2label or {}
-    numbers = config.label2id or {name: number for number, name in names.items()}
+    numbers = config.label2id or ({} if needs_numbers else {name: number for number, name in names.items()})
     problem = config.problem_type or ("single_label_classification" if len(names) > 1 else None)
     return {"id2label": names, "label2id": {name: str(at) for name, at in numbers.items()}, "problem_type": problem}
 

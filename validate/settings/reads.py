@@ -10,26 +10,27 @@ from typing import Any
 # Every model leans on these. They name every setting of every model, so only what they take from a config counts.
 _SHARED = ("masking_utils", "cache_utils", "modeling_rope_utils", "modeling_layers", "generation.utils")
 _FROM_A_CONFIG = re.compile(r"""(?<!generation_)config(?:\.|[\w.()=]*, ["'])(\w+)""")
-_ANY_NAME = re.compile(r"""[."'](\w+)""")
+_ATTRIBUTE, _WORD = re.compile(r"""[."'](\w+)"""), re.compile(r"\w+")
 
 
 def read_by_model(module: Any) -> frozenset[str]:
     layers = list(module.modules())
     configs = {type(layer.config) for layer in layers if hasattr(vars(layer).get("config"), "to_dict")}
     own = [kind for kind in {base for layer in layers for base in type(layer).__mro__} if not _is_shared(kind)]
-    found = {*read_by(own), "is_encoder_decoder", "return_dict"}
+    found = {*read_by(own, _ATTRIBUTE), "is_encoder_decoder", "return_dict"}
     for name in filter(sys.modules.__contains__, (f"transformers.{name}" for name in _SHARED)):
         found |= _names(sys.modules[name], _FROM_A_CONFIG) or set()
     for kind in (base for config in configs for base in config.__mro__ if not _is_shared(base)):
         for getter in (member.fget for member in vars(kind).values() if isinstance(member, property)):
-            found |= _names(getter, _ANY_NAME) or set()
-    if any(_names(inspect.getmodule(kind), _ANY_NAME) is None for kind in own):  # Without source, all may be read.
+            found |= _names(getter, _ATTRIBUTE) or set()
+    if any(_names(inspect.getmodule(kind), _ATTRIBUTE) is None for kind in own):  # Without source, all may be read.
         found |= {name for layer in layers for name in getattr(vars(layer).get("config"), "__dict__", ())}
     return frozenset(found)
 
 
-def read_by(classes: Iterable[type]) -> frozenset[str]:
-    return frozenset(name for kind in classes for name in _names(inspect.getmodule(kind), _ANY_NAME) or ())
+def read_by(classes: Iterable[type], pattern: re.Pattern[str] = _WORD) -> frozenset[str]:
+    """A processor gets its settings as arguments, so any word may be one."""
+    return frozenset(name for kind in classes for name in _names(inspect.getmodule(kind), pattern) or ())
 
 
 def _is_shared(kind: type) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from zoo.checkpoints.huggingface.configs import read_json
 from zoo.errors import BadInput
 from zoo.models.sentence_steps import listed_steps, poolings_of, weights_of
 from zoo.models.texts import Texts
@@ -36,7 +37,7 @@ def check(ours: Texts, theirs: Texts) -> Iterator[Finding]:
     try:
         found = listed_steps(theirs.record)
         kinds = [[kind for kind, _ in steps] or ["Transformer", "Pooling"] for steps in (wanted, found)]
-        errors: Errors = {"modules.json": differing(*kinds)}
+        errors: Errors = {"modules.json": differing(*kinds) or differing(*map(_keys_lacking, (ours, theirs)))}
         if not errors["modules.json"]:
             errors |= by_key(_settings(ours, _OF_THE_MODEL), _settings(theirs, _OF_THE_MODEL), f"{_OF_THE_MODEL}: ")
             for at, kind in enumerate(kinds[0]):
@@ -71,6 +72,13 @@ def _step(kind: str, ours: Texts, here: PurePosixPath | None, theirs: Texts, the
     return errors
 
 
+def _keys_lacking(side: Texts) -> list[str]:
+    entries = read_json(side.files["modules.json"]) if "modules.json" in side.files else []
+    return [
+        f"no {key} in step {at}" for at, entry in enumerate(entries) for key in ("name", "path") if key not in entry
+    ]
+
+
 def _of_the_encoder(side: Texts) -> str:
     return next((name for name in side.files if name.startswith("sentence_")), "sentence_bert_config.json")
 
@@ -83,10 +91,7 @@ def _settings(side: Texts, file: str, kind: str = "") -> dict[str, Any]:
         settings["activation_function"] = str(named).rpartition(".")[2]
     if isinstance(prompts := settings.get("prompts"), dict):
         settings["prompts"] = {name: text for name, text in prompts.items() if text}
-    output = "token_embeddings" if kind == "Transformer" else "sentence_embedding"
-    defaults = _DEFAULTS | {"module_output_name": output}
-    return {
-        name: value
-        for name, value in settings.items()
-        if value not in (None, defaults.get(name)) and not name.startswith(_ELSEWHERE)
-    }
+    of_the_encoder = None if "modality_config" in settings else "token_embeddings"  # The two go together.
+    output = of_the_encoder if kind == "Transformer" else "sentence_embedding"
+    given = {name: value for name, value in settings.items() if value is not None and not name.startswith(_ELSEWHERE)}
+    return _DEFAULTS | {"module_output_name": output} | given

@@ -14,7 +14,7 @@ from zoo.errors import BadInput, blaming
 from zoo.models.build import Model
 from zoo.models.hard_texts import first_difference, hard_texts
 from zoo.models.sentence_steps import lists_steps
-from zoo.models.texts import ChatTemplate, Texts
+from zoo.models.texts import ChatTemplate, Texts, unlimited
 from zoo.validate.core.findings import Fault, Finding, Gap, Measurement
 from zoo.validate.core.metrics import Errors, Explained, broken, fault
 from zoo.validate.settings.config import by_key, differing
@@ -37,6 +37,7 @@ _CHATS: list[dict[str, Any]] = [
 
 _SHORT, _LONG = "Is it late?", " No , it isn't : the ferry leaves at 5 . " * 3
 _ODD = f" \x00a\x07b\ufffd\u200b \u0130I\u00c5 {'ab' * 49} {'a' * 101}"
+_STEPS = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
 # Each is a call, as pipelines make them.
 _CALLS: dict[str, Callable[[Any], Any]] = {
     "a pair of texts": lambda one: dict(one(_SHORT, _LONG, return_special_tokens_mask=True)),
@@ -49,7 +50,7 @@ _CALLS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def check(model: Model, theirs: Texts) -> Iterator[Finding]:
+def check(model: Model, theirs: Texts, is_for_transformers: bool = True) -> Iterator[Finding]:
     from zoo.models.transformers_models import quiet
 
     ours = Texts(model.record)
@@ -61,7 +62,9 @@ def check(model: Model, theirs: Texts) -> Iterator[Finding]:
         if theirs.loaded is None:
             _say_why_it_has_none(ours, theirs)
         with quiet(), blaming("the candidate's fails"):
-            errors = _special_tokens(ours, theirs) | _ids(ours, theirs) | _calls(ours, theirs) | _rules(ours, theirs)
+            texts = _texts(ours, theirs)
+            errors = _special_tokens(ours, theirs) | _ids(ours, theirs, texts) | _calls(ours, theirs)
+            errors |= _rules(ours, theirs) | _as_written(ours, theirs, texts, is_for_transformers)
             lengths = _lengths(ours, theirs, getattr(model.module, "config", None))
     except BadInput as error:
         yield Fault("weights", "tokenizer", f"{error}{_where(ours, theirs)}")
@@ -88,7 +91,7 @@ def _say_why_it_has_none(ours: Texts, theirs: Texts) -> None:
 def _where(ours: Texts, theirs: Texts) -> str:
     """The keys that differ in the files, of which one is the cause."""
     found = []
-    for name in (name for name in ours.files | theirs.files if is_tokenizer(name) and name.endswith(".json")):
+    for name in (name for name in ours.files if name in theirs.files and is_tokenizer(name) and ".json" in name):
         with suppress(BadInput):
             errors = by_key(ours.settings(name) or {}, theirs.settings(name) or {})
             keys = [".".join(key.split(".")[:2]) for key, error in errors.items() if error]
@@ -96,21 +99,17 @@ def _where(ours: Texts, theirs: Texts) -> str:
     return f" ({'; '.join(found)})" if found else ""
 
 
-def _ids(ours: Texts, theirs: Texts) -> Errors:
+def _texts(ours: Texts, theirs: Texts) -> dict[str, str]:
     added = [str(token) for side in (ours, theirs) for token in side.loaded.added_tokens_decoder.values()]
     texts = hard_texts(list(dict.fromkeys(added)), range(len(ours.loaded)), ours.loaded.decode)
-    texts |= {"odd characters": _ODD, "special tokens in another case": texts["special tokens"].swapcase()}
-    ways: dict[str, Callable[[Texts, str], list[int]]] = {
-        "": lambda side, text: side.loaded(text, verbose=False)["input_ids"]
-    }
-    if ours.as_written and theirs.as_written:
-        # Whether it adds BOS is left to the way above, as tokenizer_config.json has a say in that.
-        ways[", by tokenizer.json"] = lambda side, text: side.as_written.encode(text, add_special_tokens=False).ids
+    return texts | {"odd characters": _ODD, "special tokens in another case": texts["special tokens"].swapcase()}
+
+
+def _ids(ours: Texts, theirs: Texts, texts: dict[str, str]) -> Errors:
     errors: Errors = {}
-    for way, encode in ways.items():
-        for name, text in sorted(texts.items(), key=lambda pair: bool(pair[1])):
-            what = f"ids of {name}{way}" if text else f"BOS and EOS around a text{way}"
-            errors[what] = _of_both(partial(encode, text=text), ours, theirs)  # type: ignore[call-arg]
+    for name, text in sorted(texts.items(), key=lambda pair: bool(pair[1])):
+        what = f"ids of {name}" if text else "BOS and EOS around a text"
+        errors[what] = _difference(*(side.loaded(text, verbose=False)["input_ids"] for side in (ours, theirs)))
     ids = [*ours.loaded(_LONG + texts["symbols"])["input_ids"], *range(len(ours.loaded))]
     for name, skips in (("decoded text", False), ("decoded text without special tokens", True)):
         errors[name] = _of_both(methodcaller("decode", ids, skip_special_tokens=skips), ours.loaded, theirs.loaded)
@@ -123,6 +122,30 @@ def _ids(ours: Texts, theirs: Texts) -> Errors:
 
 def _calls(ours: Texts, theirs: Texts) -> Errors:
     return {name: _of_both(call, ours.loaded, theirs.loaded) for name, call in _CALLS.items()}
+
+
+def _as_written(ours: Texts, theirs: Texts, texts: dict[str, str], may_be_rebuilt: bool) -> Errors:
+    """Other runtimes take tokenizer.json as it is. transformers may build its steps anew, and saves what it built."""
+    if not (ours.as_written and theirs.as_written):
+        return {}
+    meant, built = ours.as_written, getattr(ours.loaded, "backend_tokenizer", None)
+    if built and may_be_rebuilt:
+        steps = [json.loads(one.to_str()) for one in (built, theirs.as_written)]
+        meant = unlimited(built) if all(steps[0][name] == steps[1][name] for name in _STEPS) else meant
+    calls = {f"ids of {name}": partial(_bare_ids, text) for name, text in texts.items()}
+    return {
+        f"{name}, by tokenizer.json": _of_both(call, meant, theirs.as_written)
+        for name, call in [*calls.items(), ("a pair of texts", _there_and_back)]
+    }
+
+
+def _bare_ids(text: str, core: Any) -> Any:
+    return core.encode(text, add_special_tokens=False).ids
+
+
+def _there_and_back(core: Any) -> dict[str, Any]:
+    pair = core.encode(_SHORT, _LONG)
+    return {"one text": core.encode(_SHORT).ids, "ids": pair.ids, "types": pair.type_ids, "text": core.decode(pair.ids)}
 
 
 def _of_both(call: Callable[[Any], Any], ours: Any, theirs: Any) -> float:

@@ -3,6 +3,7 @@
 import codecs
 import warnings
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,12 +12,13 @@ from typing import Any
 from zoo.checkpoints.checkpoint import Checkpoint, listing
 from zoo.checkpoints.encodings.table import gathered
 from zoo.checkpoints.huggingface import model_files
-from zoo.checkpoints.reading import open_path, open_source
+from zoo.checkpoints.huggingface.model_config import float_types
+from zoo.checkpoints.reading import open_path
 from zoo.errors import BadInput
 from zoo.models import pretrained, registry, sources, transformers_models
+from zoo.models.build import Model
 from zoo.models.matching import COUNTER, Mismatch
 from zoo.models.records import HubFile, ModelRecord
-from zoo.models.sentence_steps import step_folders
 from zoo.models.stored import type_as_stored
 from zoo.models.stored_types import in_stored_types
 from zoo.models.texts import Texts
@@ -24,7 +26,7 @@ from zoo.models.torch_state import from_state_dict
 from zoo.options import STORED
 from zoo.validate.backends import onnx, weights
 from zoo.validate.backends.module.opening import of_port
-from zoo.validate.core.findings import Finding, Gap, Note
+from zoo.validate.core.findings import Fault, Finding, Gap, Note
 from zoo.validate.core.stored import declares_compensation
 from zoo.validate.core.subject import Request, Source, Subject
 from zoo.validate.settings import config as settings
@@ -39,61 +41,87 @@ def of_source(source: Source, request: Request, reference: Subject) -> Subject:
     else:
         label, record = source.given, registry.resolve(source.given)
         folder = path if (path := pretrained.pull(record)).is_dir() else path.parent
-    try:
+    ours, theirs = Texts(model.record), Texts(record)
+    with _nobody_can_load():
+        if model_files.CONFIG not in theirs.files:
+            raise BadInput(f"it has no {model_files.CONFIG}")
+    with _nobody_can_load(f"{model_files.CONFIG}: "):
         config = transformers_models.config_of(record, type(model.module.config))
-    except BadInput as error:
-        raise Mismatch(f"nobody can load this folder: {model_files.CONFIG}: {error}") from error
-    if onnx.recognises(source):
-        subject = onnx.open_subject(source, request, reference)
+    if graphs := _graphs_in(source):
+        subject = onnx.open_subject(graphs, request, reference)
     elif request.key or request.map_file:
         subject = weights.open_subject(replace(source, path=folder), request, reference)
         subject = subject.with_findings(Gap.whole("from_pretrained", "--key or --map says how to read the weights"))
     else:
-        subject, own = _loaded(folder, record, config, request, reference)
-    ours, theirs = Texts(model.record), Texts(record)
-    checks = [partial(settings.check, model.module, config, True, own), partial(tokenizer.check, model, theirs)]
+        subject, own = _loaded(folder, config, request, reference)
+    checks = [partial(settings.check, model.module, config, True, own)]
+    checks += [partial(tokenizer.check, model, theirs, own is not None)]
     checks += [partial(generation.check, model, theirs, config), partial(_beside_the_library, folder, config)]
     if model.record.library == "hf":
         checks += [partial(processor.check, ours, theirs), partial(sentences.check, ours, theirs)]
     return replace(subject, label=label).checked_by(*checks)
 
 
-def _loaded(
-    folder: Path, record: ModelRecord, config: Any, request: Request, reference: Subject
-) -> tuple[Subject, Any]:
+def _graphs_in(source: Source) -> Source | None:
+    """Optimum and transformers.js also look in onnx/."""
+    if source.path is None or onnx.recognises(source):
+        return source if source.path else None
+    has_weights = any(model_files.is_stock_weights(path.name) for path in source.path.iterdir())
+    paths = (source.path / "model.onnx", source.path / "onnx" / "model.onnx")
+    return next((replace(source, path=path) for path in paths if path.is_file() and not has_weights), None)
+
+
+def _loaded(folder: Path, config: Any, request: Request, reference: Subject) -> tuple[Subject, Any]:
     module: Any = reference.model.module
     with _weights_in(folder) as file:
         floats = gathered(file)
         coded = [name for name, tensor in floats.items() if tensor.coding or tensor.quantization]
         own, unused = _module(folder, config, floats, coded, module)
-        state = own.state_dict()
-        # Its kernels are not run, so decoded weights stay in float32 and keep their encodings.
-        held = weights.of_checkpoint(reference, file, request) if coded else None
-        stored = held.stored if held else weights.stored_of(in_stored_types(from_state_dict(state), floats), reference)
-        declared = declares_compensation(file)
-    is_the_same_code = type(own) is type(module) and not any(settings.compared(module, config, True, own).values())
-    if held and is_the_same_code:
-        return held, own
-    port = of_port(reference, own, replace(request, precision="fp32") if request.precision == STORED else request)
-    if not held and (half := port.runtime.stored_type) and half == type_as_stored(module):
-        port.runtime.is_as_stored = transformers_models.config_of(reference.model.record).dtype in (
-            half,
-            None,
-        )
-    steps = tuple(f"{name}." for name in step_folders(record))
-    unused = [name for name in unused if not name.startswith(steps)]
-    gap = Gap.of("entries of the file", unused, "from_pretrained has no use for them", applies=False)
-    is_named_alike = state.keys() == module.state_dict().keys()
-    subject = replace(port, stored=stored if is_named_alike else port.stored, is_port=not is_the_same_code, checks=())
-    return replace(subject, declares_compensation=declared).with_findings(gap), own
+        is_the_same_code = type(own) is type(module) and not any(settings.compared(module, config, True, own).values())
+        if coded:  # Its kernels are not run: the weights are decoded to float32, and keep their encodings.
+            subject = weights.of_checkpoint(reference, file, request)
+            if is_the_same_code:
+                return subject, own
+            stored = subject.stored
+        else:
+            stored = weights.stored_of(in_stored_types(from_state_dict(own.state_dict()), floats), reference)
+        port = of_port(reference, own, replace(request, precision="fp32") if request.precision == STORED else request)
+        saved, made = own.state_dict().keys(), port.stored or ()
+        rounded = [one for one in made if one.is_lossy and one.name not in saved]  # as Gemma's scale of embeddings is
+        stored = (*(stored or ()), *rounded) if saved == module.state_dict().keys() else made
+        subject = replace(port, stored=stored, is_port=not is_the_same_code, checks=())
+        subject = replace(subject, declares_compensation=declares_compensation(file))
+        kept, runs_in = next(iter(float_types(floats)), None), str(own.config.dtype).removeprefix("torch.")
+    found: list[Finding] = [Gap.of("entries of the file", unused, "from_pretrained has no use for them", applies=False)]
+    if type(own) is not type(module):
+        found.append(Note(f"config.json: model_type is {config.model_type}, so it runs as a {type(own).__name__}"))
+    if port.runtime.stored_type and runs_in == _declared_type(reference.model):
+        port.runtime.is_as_stored = kept == runs_in
+    elif port.runtime.stored_type and kept != runs_in:
+        why = f"config.json: dtype: it is {runs_in}, to which from_pretrained rounds weights that are stored as {kept}"
+        found.append(Fault("weights", "settings", why))
+    return subject.with_findings(*found), own
+
+
+def _declared_type(model: Model) -> str:
+    stated = transformers_models.config_of(model.record).dtype if model.record.library == "hf" else None
+    return str(stated or type_as_stored(model.module)).removeprefix("torch.")
 
 
 def _weights_in(folder: Path) -> Checkpoint:
     """The file that transformers takes. What lies beside it is no concern of that loader."""
-    if not (names := model_files.main_weights([path.name for path in folder.iterdir()])):
-        open_source(folder).close()  # It says what is wrong with a folder that holds none.
-        raise Mismatch(f"nobody can load this folder: from_pretrained looks for {model_files.WEIGHTS}, or its index")
-    return open_path(folder / min(names))
+    with _nobody_can_load():
+        if not (names := model_files.main_weights([path.name for path in folder.iterdir()])):
+            raise BadInput(f"it has no {model_files.WEIGHTS} or pytorch_model.bin, nor an index of their shards")
+        return open_path(folder / min(names))
+
+
+@contextmanager
+def _nobody_can_load(file: str = "") -> Iterator[None]:
+    try:
+        yield
+    except BadInput as error:
+        raise Mismatch(f"from_pretrained can't load this folder: {file}{error}") from error
 
 
 def _module(folder: Path, config: Any, file: Checkpoint, coded: list[str], module: Any) -> tuple[Any, list[str]]:

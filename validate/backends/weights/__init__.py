@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from zoo.checkpoints.checkpoint import Checkpoint, listing
+from zoo.checkpoints.encodings.table import gathered
 from zoo.checkpoints.reading import open_path
 from zoo.models import qint8, sources
 from zoo.models.build import fit_module
@@ -12,6 +13,7 @@ from zoo.models.stored_types import in_stored_types
 from zoo.models.torch_state import to_state_dict
 from zoo.validate.backends.module.opening import of_port, runtime_for
 from zoo.validate.backends.module.state import starting_weights
+from zoo.validate.backends.weights.joined import with_encodings
 from zoo.validate.core.findings import Finding, Gap, Note
 from zoo.validate.core.runtime import widened
 from zoo.validate.core.stored import EXTRA_STATE, Weight, declares_compensation, stored_in
@@ -43,6 +45,8 @@ def of_checkpoint(reference: Subject, checkpoint: Checkpoint, request: Request) 
     start |= {
         one.name: one.values.to(widened(start[one.name].new_empty(0)).dtype) for one in stored if one.name in start
     }
+    if model.record.library == "hf" and not _has_codes(weights) and _has_codes(saved := gathered(checkpoint)):
+        stored = tuple(with_encodings(stored, stored_in(saved, {})))
     state = to_state_dict(
         Checkpoint({name: one for name, one in weights.entries.items() if name.endswith(EXTRA_STATE)})
     )
@@ -54,6 +58,10 @@ def stored_of(weights: Checkpoint, reference: Subject) -> tuple[Weight, ...]:
     """Of weights under the model's names. A tied one counts once."""
     first = {reference.standard.aliases.get(key, key): weights[key] for key in reversed(list(weights))}
     return stored_in(dict(reversed(first.items())), {name: name for name in first})
+
+
+def _has_codes(weights: Checkpoint) -> bool:
+    return any(tensor.coding or tensor.quantization for tensor in weights.values())
 
 
 def _left_out(weights: Checkpoint, file: Checkpoint) -> Iterator[Finding]:
