@@ -1,24 +1,18 @@
 """llama.cpp, in a process of its own: it aborts on much that it does not expect."""
 
 import os
+import pickle
 import re
-import signal
-import subprocess
-import sys
-import tempfile
-import weakref
 from importlib.util import find_spec
-from multiprocessing import Pipe
-from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
 from zoo.checkpoints.checkpoint import Checkpoint
+from zoo.child import Child, Ended
 from zoo.errors import CheckFailed, Unavailable, install_hint
 
-_LOG_LINES, _LONGEST_LINE = 12, 300
 _TELLING = re.compile("error|assert|invalid", re.I)
 _MOST_THREADS = 16
 
@@ -44,24 +38,13 @@ class Engine:
 
     def __init__(self, path: Path, exact: bool) -> None:
         self.path, self.exact = path, exact
-        self._stop: weakref.finalize[Any, Any] | None = None
+        self._child: Child | None = None
 
     def start(self) -> None:
         """Raises Unavailable if the library itself does not load."""
-        if self._stop and self._stop.alive:
+        if self._child:
             return
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self._socket, theirs = Pipe()
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", Path(__file__).with_name("server.py"), str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
-                pass_fds=[theirs.fileno()],
-                env=os.environ | {"GGML_NO_BACKTRACE": "1"},  # It would start a debugger.
-            )
-        self._stop = weakref.finalize(self, _stop, self._process, self._socket, self._log)
+        self._child = Child("zoo.models.gguf.server:serve", {"GGML_NO_BACKTRACE": "1"})  # It would start a debugger.
         if why := self._exchange():
             self.close()
             raise Unavailable(f"llama-cpp-python is installed, and does not load: {why}")
@@ -85,30 +68,22 @@ class Engine:
         return dict(self._call("decode", tokens, np.arange(len(tokens)), np.zeros_like(tokens), True, True)[1])
 
     def close(self) -> None:
-        if self._stop:
-            self._stop()
+        if self._child:
+            self._child.close()
+        self._child = None
 
     def _call(self, *request: Any) -> Any:
         self.start()
         return self._exchange(*request)
 
     def _exchange(self, *request: Any) -> Any:
+        assert self._child
         try:
             if request:
-                self._socket.send(request)
-            return self._socket.recv()
-        except (EOFError, OSError):
-            status = self._process.wait()
-            self._log.seek(0)
-            lines = [line[:_LONGEST_LINE] for line in self._log.read().decode(errors="replace").splitlines() if line]
+                self._child.send(pickle.dumps(request))
+            return pickle.loads(self._child.receive())
+        except Ended as ended:
             self.close()
-        how = f"crashed ({signal.strsignal(-status)})" if status < 0 else "gave up"
-        cause = next(filter(_TELLING.search, lines[-_LOG_LINES:]), "".join(lines[-1:]) or "its log is empty")
-        raise Crashed("\n".join([f"llama.cpp {how}: {cause}", *(lines[-_LOG_LINES:] if lines[1:] else ())]))
-
-
-def _stop(process: subprocess.Popen[bytes], socket: Connection, log: IO[bytes]) -> None:
-    process.kill()
-    process.wait()
-    socket.close()
-    log.close()
+            how, lines = ended.how if ended.status < 0 else "gave up", ended.log
+        cause = next(filter(_TELLING.search, lines), "".join(lines[-1:]) or "its log is empty")
+        raise Crashed("\n".join([f"llama.cpp {how}: {cause}", *(lines if lines[1:] else ())]))

@@ -1,4 +1,4 @@
-"""A program that holds one file in llama.cpp, and answers calls on a socket. `engine.py` starts it."""
+"""Holds one file in llama.cpp, and answers its parent's calls. `engine.py` starts it."""
 
 import ctypes
 import math
@@ -115,24 +115,16 @@ def _log(level: int, text: bytes, unused: Any) -> None:
         os.write(2, text)
 
 
-def main() -> None:
-    with Connection(int(sys.argv[1])) as caller:
-        try:
-            import llama_cpp
-            from llama_cpp._ggml import libggml
-        except (ImportError, OSError, RuntimeError) as error:
-            return caller.send(str(error))
-        logging = llama_cpp.llama_log_callback(_log)
-        llama_cpp.llama_log_set(logging, None)
-        server = Server(llama_cpp, libggml)
-        caller.send(None)
-        while True:
-            try:
-                name, *arguments = caller.recv()
-            except EOFError:
-                return None
-            caller.send(getattr(server, name)(*arguments))
-
-
-if __name__ == "__main__":
-    main()
+def serve(parent: Connection) -> None:
+    try:
+        import llama_cpp
+        from llama_cpp._ggml import libggml
+    except (ImportError, OSError, RuntimeError) as error:
+        return parent.send(str(error))
+    logging = llama_cpp.llama_log_callback(_log)
+    llama_cpp.llama_log_set(logging, None)
+    server = Server(llama_cpp, libggml)
+    parent.send(None)
+    while True:
+        name, *arguments = parent.recv()
+        parent.send(getattr(server, name)(*arguments))
