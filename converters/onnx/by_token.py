@@ -8,7 +8,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from zoo.converters.onnx.editing import replace_items
-from zoo.converters.onnx.plan import attributes
+from zoo.converters.onnx.plan import is_plain
 
 _LAST_AXIS, _LEAST = "by_token/last_axis", "by_token/least"
 _AXES_AS_INPUT = 18  # the opset
@@ -17,18 +17,12 @@ _AXES_AS_INPUT = 18  # the opset
 def scale_by_token(model: onnx.ModelProto, spared: Collection[str]) -> None:
     """Each row is divided by its largest value before a product with weights, and multiplied by it afterwards."""
     graph, nodes = model.graph, []
-    matrices = {held.name for held in graph.initializer if len(held.dims) == 2}
+    matrices = {stored.name for stored in graph.initializer if len(stored.dims) == 2}
     is_recent = any(item.domain in ("", "ai.onnx") and item.version >= _AXES_AS_INPUT for item in model.opset_import)
     scaled: set[str] = set()
     for node in graph.node:
-        given = attributes(node)
-        is_plain = given.get("alpha", 1) == given.get("beta", 1) == 1 and not given.get("transA")
-        if (
-            node.op_type not in ("MatMul", "Gemm")
-            or node.input[1] not in matrices
-            or node.name in spared
-            or not is_plain
-        ):
+        is_weighted = node.op_type in ("MatMul", "Gemm") and node.input[1] in matrices
+        if not (is_weighted and is_plain(node)) or node.name in spared:
             nodes.append(node)
             continue
         source, result, bias = node.input[0], node.output[0], list(filter(None, node.input[2:]))

@@ -48,7 +48,7 @@ class _Step(nn.Module):
 
         if "encoder_hidden_states" not in inputs:
             caches = {"": self._cache(inputs, "")}
-            given = {name: held for name, held in inputs.items() if name in argument_names(self.model)}
+            given = {name: tensor for name, tensor in inputs.items() if name in argument_names(self.model)}
             logits = self.model(**given, **{self.keyword: caches[""]}, use_cache=True).logits
         else:
             caches = {side: self._cache(inputs, side) for side in (".decoder", ".encoder")}
@@ -138,8 +138,8 @@ def _example(module: nn.Module, source: Batch | None) -> _Example:
         sides = {".decoder": (cache.self_attention_cache, "past_sequence", _EARLIER)}
         sides[".encoder"] = cache.cross_attention_cache, "past_encoder_sequence", _ENCODED
     layers = len(getattr(next(iter(sides.values()))[0], "layers", ()))
-    for at, (side, (held, axis, length)), part in product(range(max(layers, 1)), sides.items(), _PARTS):
-        one = getattr(held.layers[at], f"{part}s", None) if layers else None
+    for at, (side, (cache, axis, length)), part in product(range(max(layers, 1)), sides.items(), _PARTS):
+        one = getattr(cache.layers[at], f"{part}s", None) if layers else None
         if one is None or one.ndim != 4:
             raise BadInput("--kv-cache needs a cache of keys and values, and this model keeps another kind of state")
         inputs[f"{_PAST}.{at}{side}.{part}"] = one[:, :, :1].repeat(1, 1, length, 1)

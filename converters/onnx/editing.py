@@ -18,7 +18,10 @@ def users_of(graph: onnx.GraphProto) -> dict[str, list[tuple[onnx.NodeProto, int
 def weighted_only_for(graph: onnx.GraphProto, outputs: Collection[str]) -> list[str]:
     """The names of the nodes that have weights, and that no other output needs."""
     needed = {item.name for item in graph.output if item.name not in outputs}
-    weights, found = {held.name for held in graph.initializer if held.data_type == held.FLOAT and held.dims}, []
+    weights, found = (
+        {stored.name for stored in graph.initializer if stored.data_type == stored.FLOAT and stored.dims},
+        [],
+    )
     for node in reversed(graph.node):
         if needed.intersection(node.output):
             needed.update(node.input)

@@ -33,5 +33,9 @@ def _is_near(value: onnx_ir.Value | None, neutral: int) -> bool:
         return False
     if (maker := value.producer()) and maker.op_type in ("Cast", "CastLike", "Identity"):
         return _is_near(maker.inputs[0], neutral)
-    held = onnx_ir.convenience.get_const_tensor(value)
-    return held is not None and held.size == 1 and 0 < abs(held.numpy().astype(np.float64).item() - neutral) < _NEAR
+    constant = onnx_ir.convenience.get_const_tensor(value)
+    return (
+        constant is not None
+        and constant.size == 1
+        and 0 < abs(constant.numpy().astype(np.float64).item() - neutral) < _NEAR
+    )

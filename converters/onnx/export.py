@@ -33,7 +33,7 @@ class Export:
     graph: onnx.ModelProto
     axes: Axes  # that vary, apart from the batch
     notes: list[str] = field(default_factory=list)  # for the user
-    elsewhere: Batch | None = None  # one sample, at other sizes than those of the trace and of the batch
+    other_sizes: Batch | None = None  # one sample, at other sizes than those of the trace and of the batch
 
 
 def export(
@@ -143,8 +143,8 @@ def _export(
         {name: max(size * share // 8, 1) for name, size in given.items()} | {"batch": 1} for share in (4, 5, 6, 8)
     )
     sizes = next(filter(coverage.accepts, smaller))
-    elsewhere = replace(batch.with_tensors(tracer.samples(sizes, batch)), labels=None)
-    return Export(onnx_ir.to_proto(model), axes, _notes(coverage), elsewhere)
+    other_sizes = replace(batch.with_tensors(tracer.samples(sizes, batch)), labels=None)
+    return Export(onnx_ir.to_proto(model), axes, _notes(coverage), other_sizes)
 
 
 def _traced(name: str, size: int) -> int:

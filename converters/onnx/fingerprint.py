@@ -46,12 +46,12 @@ def _of_graph(module: fx.GraphModule, inputs: list[str], size_text: Callable[[An
         if node.op == "placeholder":
             continue
         if node.op == "get_attr":
-            held = getattr(module, node.target)
-            if isinstance(held, fx.GraphModule):
-                count = len(held.graph.find_nodes(op="placeholder"))
-                keys[node] = _of_graph(held, [f"operand {at}" for at in range(count)], size_text)
+            member = getattr(module, node.target)
+            if isinstance(member, fx.GraphModule):
+                count = len(member.graph.find_nodes(op="placeholder"))
+                keys[node] = _of_graph(member, [f"operand {at}" for at in range(count)], size_text)
             else:
-                keys[node] = _digest_of(held)
+                keys[node] = _digest_of(member)
         elif isinstance(value, _SYMBOLIC) and (text := size_text(value)):
             keys[node] = text
         elif node.target in _NO_ARITHMETIC or _is_whole_slice(node, size_text):

@@ -34,14 +34,16 @@ def halved(
             for value in node.outputs[: 1 if node.op_type == "LayerNormalization" else None]:
                 if value in survey.spans:
                     value.type = onnx_ir.TensorType(DataType.FLOAT16)
-    constants = {value: held for node in nodes for value in node.inputs if value and (held := _float_constant(value))}
-    for value, held in constants.items():
+    constants = {
+        value: tensor for node in nodes for value in node.inputs if value and (tensor := _float_constant(value))
+    }
+    for value, tensor in constants.items():
         if is_matrix(value):
             is_spared = any(node.name in spared for node in value.consumers())
-            if not is_spared and value not in hazards.values and _fits(held.numpy()):
-                _store_halved(value, held)
+            if not is_spared and value not in hazards.values and _fits(tensor.numpy()):
+                _store_halved(value, tensor)
         elif all(at in narrow.get(node, ()) for node, at in value.uses()):
-            _store_halved(value, held)
+            _store_halved(value, tensor)
     was_float = {*survey.spans, *constants}
     for graph in (model.graph, *model.graph.subgraphs()):
         _add_casts(graph, narrow, was_float)
@@ -56,7 +58,7 @@ def _can_be_halved(node: Node, survey: Survey) -> bool:
 
 
 def _float_constant(value: Value) -> onnx_ir.TensorProtocol | None:
-    return held if (held := constant_of(value)) is not None and held.dtype == DataType.FLOAT else None
+    return tensor if (tensor := constant_of(value)) is not None and tensor.dtype == DataType.FLOAT else None
 
 
 def _fits(values: np.ndarray) -> bool:
@@ -64,8 +66,8 @@ def _fits(values: np.ndarray) -> bool:
     return bool(largest == 0 or SMALLEST_NORMAL <= largest <= LARGEST)
 
 
-def _store_halved(value: Value, held: onnx_ir.TensorProtocol) -> None:
-    values = held.numpy().astype(np.float16)
+def _store_halved(value: Value, tensor: onnx_ir.TensorProtocol) -> None:
+    values = tensor.numpy().astype(np.float16)
     value.const_value, value.type = onnx_ir.tensor(values, name=value.name), onnx_ir.TensorType(DataType.FLOAT16)
     if maker := value.producer():
         maker.attributes.clear()

@@ -9,7 +9,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from zoo.converters.onnx.editing import replace_items, users_of
-from zoo.converters.onnx.plan import attributes
+from zoo.converters.onnx.plan import attributes, is_plain
 from zoo.converters.weights.int4_weights import RUN, Packed
 
 _DOMAIN = "com.microsoft"
@@ -29,13 +29,16 @@ class Product(NamedTuple):
 
 def products_in(graph: onnx.GraphProto) -> Iterator[Product]:
     """The nodes that multiply by a stored matrix, and perhaps add a bias."""
-    matrices = {held.name: held for held in graph.initializer if len(held.dims) == 2 and held.data_type == held.FLOAT}
+    matrices = {
+        stored.name: stored
+        for stored in graph.initializer
+        if len(stored.dims) == 2 and stored.data_type == stored.FLOAT
+    }
     turned = {node.output[0]: node.input[0] for node in graph.node if node.op_type == "Transpose"}
     for node in (node for node in graph.node if node.op_type in ("MatMul", "Gemm")):
-        name, settings = node.input[1], attributes(node)
-        is_plain = (settings.get("alpha", 1), settings.get("beta", 1), settings.get("transA", 0)) == (1, 1, 0)
-        if is_plain and (stored := matrices.get(turned.get(name, name))):
-            yield Product(node, stored, bool(settings.get("transB")) != (name in turned))
+        name = node.input[1]
+        if is_plain(node) and (stored := matrices.get(turned.get(name, name))):
+            yield Product(node, stored, bool(attributes(node).get("transB")) != (name in turned))
 
 
 def replace_products(model: onnx.ModelProto, packed: Mapping[str, tuple[Product, Packed]]) -> None:

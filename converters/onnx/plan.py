@@ -25,6 +25,12 @@ def attributes(node: onnx.NodeProto) -> dict[str, Any]:
     return {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
 
 
+def is_plain(node: onnx.NodeProto) -> bool:
+    """A Gemm that neither scales nor turns its input is a product with a bias."""
+    given = attributes(node)
+    return bool(given.get("alpha", 1) == given.get("beta", 1) == 1) and not given.get("transA")
+
+
 def make_plan(graph: onnx.GraphProto, spared: Collection[str]) -> Plan:
     """Matrix products give floats, so the logits and the arithmetic between a transformer's layers lose nothing."""
     plan, constants = Plan(), {tensor.name: tensor for tensor in graph.initializer}
@@ -67,5 +73,5 @@ def _has_int8_kernel(node: onnx.NodeProto, constants: dict[str, onnx.TensorProto
         return False
     if node.op_type == "Conv":
         return len(weight.dims) in (3, 4) and given.get("auto_pad", b"NOTSET") == b"NOTSET"
-    plain = given.get("alpha", 1) == given.get("beta", 1) == 1 and not given.get("transA")
-    return plain and len(weight.dims) == 2 and all(len(constants[name].dims) == 1 for name in node.input[2:] if name)
+    biases = [constants[name] for name in node.input[2:] if name]
+    return is_plain(node) and len(weight.dims) == 2 and all(len(bias.dims) == 1 for bias in biases)

@@ -30,10 +30,10 @@ def spared_nodes(graph: onnx.ModelProto, keep_float: Sequence[str]) -> set[str]:
 def patterns_for_each(graphs: Mapping[str, onnx.ModelProto], keep_float: Sequence[str]) -> dict[str, list[str]]:
     """Those that name something in it. A pattern that names nothing in any of them is refused."""
     names = {key: [item.name for item in (*one.graph.node, *one.graph.initializer)] for key, one in graphs.items()}
-    patterns.spared(keep_float, [name for held in names.values() for name in held])
+    patterns.spared(keep_float, [name for own in names.values() for name in own])
     return {
-        key: [pattern for pattern in keep_float if any(patterns.covers(pattern, name) for name in held)]
-        for key, held in names.items()
+        key: [pattern for pattern in keep_float if any(patterns.covers(pattern, name) for name in own)]
+        for key, own in names.items()
     }
 
 

@@ -1,6 +1,6 @@
 """Calibrated int8 as a QDQ graph. docs/quantization.md describes the method.
 
-The graph is walked once, a node at a time, on all calibration samples. Each value is held twice: as the float model
+The graph is walked once, a node at a time, on all calibration samples. Each value is kept twice: as the float model
 computes it, and as the nodes quantized so far do, so that every layer is fitted to the input that it will really get.
 """
 
@@ -23,7 +23,7 @@ from zoo.converters.onnx.stepping import Stepper
 from zoo.converters.quantize.rounding import round_weights
 from zoo.errors import BadInput, blaming
 
-_MOST_ROWS = 1 << 14  # of inputs that a layer's covariance is taken over
+_MOST_ROWS = 1 << 14  # of inputs that a layer's Hessian is taken over
 _MOST_CORRELATED = 8192  # inputs of one layer; past this, plain rounding saves gigabytes
 _ROWS_TO_SMOOTH = 200  # Fewer can't show how far each channel reaches.
 _LARGEST_BIAS = 2**30
@@ -125,8 +125,8 @@ class _Quantizer:
         scales = torch.where(scales > 0, scales.clamp(min=1e-20), scales.max().clamp(min=1e-20))
         grouped = weights.reshape(groups, len(weights) // groups, -1)
         if grouped.shape[-1] <= _MOST_CORRELATED:
-            covariance = sum(rows.transpose(1, 2) @ rows for rows in _rows(node, inputs, weights.shape, groups))
-            codes = round_weights(grouped, scales.view(groups, -1), torch.as_tensor(covariance), largest)
+            hessian = sum(rows.transpose(1, 2) @ rows for rows in _rows(node, inputs, weights.shape, groups))
+            codes = round_weights(grouped, scales.view(groups, -1), torch.as_tensor(hessian), largest)
         else:
             codes = (grouped / scales.view(groups, -1, 1)).round()
         codes = codes.reshape(weights.shape)

@@ -23,9 +23,9 @@ class Kernels:
 
     def run(self, node: onnx.NodeProto, operands: Sequence[Any], captured: Values | None = None) -> list[Any]:
         """None stands for an operand or a result that is left out. `captured` is what the node's bodies read."""
-        inputs = ["" if held is None else f"operand {at}" for at, held in enumerate(operands)]
+        inputs = ["" if array is None else f"operand {at}" for at, array in enumerate(operands)]
         outputs = [name and f"result {at}" for at, name in enumerate(node.output)]
-        feed = {name: held for name, held in zip(inputs, operands, strict=True) if name} | (captured or {})
+        feed = {name: array for name, array in zip(inputs, operands, strict=True) if name} | (captured or {})
         alone = helper.make_node(node.op_type, inputs, outputs, domain=node.domain)
         alone.attribute.extend(node.attribute)
         declared = [_declared(name, value) for name, value in feed.items()]
@@ -68,7 +68,7 @@ class Stepper:
 
     def compute(self, node: onnx.NodeProto, values: Mapping[str, Any]) -> Values:
         operands = [(values[name] if name in values else self.constants[name]) if name else None for name in node.input]
-        return {name: held for name, held in zip(node.output, self._kernels.run(node, operands), strict=True) if name}
+        return {name: array for name, array in zip(node.output, self._kernels.run(node, operands), strict=True) if name}
 
 
 def _declared(name: str, value: Any) -> onnx.ValueInfoProto:

@@ -69,23 +69,23 @@ class Survey:
         values, uses = dict(outer), Counter(value for node in graph.all_nodes() for value in node.inputs)
         uses.update(graph.outputs)
 
-        def note(value: Value, held: Any) -> None:
-            values[value] = held
+        def note(value: Value, array: Any) -> None:
+            values[value] = array
             is_new = value not in self.spans or constant_of(value) is None
-            if is_new and isinstance(held, np.ndarray) and held.dtype == np.float32:
-                self.spans.setdefault(value, Span()).add(held)
+            if is_new and isinstance(array, np.ndarray) and array.dtype == np.float32:
+                self.spans.setdefault(value, Span()).add(array)
 
         def read(value: Value | None) -> Any:
             if value is not None and value not in values:
                 note(value, constant_of(value).numpy())  # type: ignore[union-attr]
             return None if value is None else values[value]
 
-        for value, held in zip(graph.inputs, given, strict=True):
-            note(value, held)
+        for value, array in zip(graph.inputs, given, strict=True):
+            note(value, array)
         for node in (node for node in graph if constant_of(node.outputs[0]) is None):
             operands = list(map(read, node.inputs))
-            for value, held in zip(node.outputs, self._run(node, operands, values, read), strict=True):
-                note(value, held)
+            for value, array in zip(node.outputs, self._run(node, operands, values, read), strict=True):
+                note(value, array)
             self.seen.add(node)
             uses.subtract(node.inputs)
             for done in (value for value in (*node.inputs, *node.outputs) if value is not None and not uses[value]):
@@ -122,7 +122,9 @@ class Survey:
             return
 
         def differs(rounding: Callable[[np.ndarray], np.ndarray]) -> bool:
-            return _differs(run([rounding(held) if at in places else held for at, held in enumerate(operands)]), exact)
+            return _differs(
+                run([rounding(array) if at in places else array for at, array in enumerate(operands)]), exact
+            )
 
         if node not in self.cancelling and differs(_rounded):
             (self.cancelling if differs(_shortened) else self.flushing).add(node)
@@ -133,7 +135,7 @@ def constant_of(value: Value) -> onnx_ir.TensorProtocol | None:
 
 
 def is_matrix(value: Value) -> bool:
-    return (held := constant_of(value)) is not None and sum(size > 1 for size in held.shape.numpy()) > 1
+    return (array := constant_of(value)) is not None and sum(size > 1 for size in array.shape.numpy()) > 1
 
 
 def _rounded(values: np.ndarray) -> np.ndarray:

@@ -126,7 +126,7 @@ class Tracer:
     def trace(self, sizes: Sizes) -> Trace:
         """A size of 1 is traced as a constant: torch assumes without a guard that a dynamic one is larger."""
         pairs = zip(self.inputs.values(), self.shapes(sizes), strict=True)
-        blanks = self.samples(sizes) if sizes == self.sizes else tuple(held.new_empty(shape) for held, shape in pairs)
+        blanks = self.samples(sizes) if sizes == self.sizes else tuple(like.new_empty(shape) for like, shape in pairs)
         # DYNAMIC fails where `len(x)` would fix a size, and the strict strategy, which can follow that, gets its turn.
         kind = torch.export.Dim.DYNAMIC if sizes == self.sizes else torch.export.Dim.AUTO
         dynamic = tuple({at: kind for at, name in axes.items() if sizes[name] > 1} or None for axes in self.axes)
@@ -156,13 +156,13 @@ class Tracer:
 @contextmanager
 def _attributes_restored(module: nn.Module) -> Iterator[None]:
     """A model may grow a cache at a size that it meets only here."""
-    before = [(held, dict(held)) for layer in module.modules() for held in (vars(layer), layer._buffers)]
+    before = [(table, dict(table)) for layer in module.modules() for table in (vars(layer), layer._buffers)]
     try:
         yield
     finally:
-        for held, items in before:
-            held.clear()
-            held.update(items)
+        for table, items in before:
+            table.clear()
+            table.update(items)
 
 
 def _symbol(name: str) -> Any:

@@ -60,7 +60,7 @@ class Calibration:
         self.copy = Decoder(source.settings, source.tensors, source.device)
         self.blocks: dict[str, np.ndarray] = {}  # each matrix's rows of bytes
         batches = ids.split(max(1, _TOKENS_AT_ONCE // ids.shape[1]))
-        self._forget()  # Sampling needed the whole model. From here on, one block is held at a time.
+        self._forget()  # Sampling needed the whole model. From here on, one block is loaded at a time.
         self.exact = [source.embedded(batch) for batch in batches]
         self.copy.loaded[f"{TOKENS}.weight"] = source.stored(f"{TOKENS}.weight")
         if source.head == HEAD and self._is_rounded(TOKENS):

@@ -21,7 +21,7 @@ def round_weights(
     order, spread = _spread(damped(hessian))
     spread = (spread / spread.diagonal(dim1=1, dim2=2)[:, :, None]).transpose(1, 2).contiguous()
     steps = scales[:, :, None].expand_as(weights) if scales.ndim == 2 else scales
-    pending, steps = (held.transpose(1, 2)[:, order].contiguous() for held in (weights, steps))
+    pending, steps = (matrix.transpose(1, 2)[:, order].contiguous() for matrix in (weights, steps))
     inverses, codes = torch.where(steps == 0, 0, 1 / steps), torch.empty_like(pending)
     for start in range(0, len(order), _BLOCK):
         end = min(start + _BLOCK, len(order))

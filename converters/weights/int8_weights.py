@@ -23,7 +23,9 @@ def is_weight_matrix(tensor: Tensor) -> bool:
 
 
 def quantize(checkpoint: Checkpoint, keep: Collection[str] = ()) -> Checkpoint:
-    checkpoint = gathered(checkpoint).mapped(lambda name, held: arrays.dequantized(held) if held.coding else held)
+    checkpoint = gathered(checkpoint).mapped(
+        lambda name, tensor: arrays.dequantized(tensor) if tensor.coding else tensor
+    )
     chosen = set(filter(is_weight_matrix, checkpoint.values())) - {checkpoint[name] for name in keep}
     if not chosen:
         raise BadInput("there is nothing to quantize: no float tensor of two or more dimensions is left")

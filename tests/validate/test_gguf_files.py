@@ -28,6 +28,12 @@ def without_llama_cpp(monkeypatch):
     monkeypatch.setattr(engine, "find_spec", lambda name: None)
 
 
+@pytest.fixture
+def weights_unseen(monkeypatch):
+    monkeypatch.setattr("zoo.validate.engine.run.compare", lambda case: (case.meaning, []))
+    monkeypatch.setattr("zoo.validate.engine.run._handed_over", lambda case: ())
+
+
 def written(name=LLAMA, tokenizer=None, options=None, **changes):
     save_repo(name, tokenizer=tokenizer, **({"n_positions": 64} if name == GPT2 else SHORT) | changes)
     with pytest.MonkeyPatch.context() as patch:
@@ -238,29 +244,34 @@ def test_the_float_copy_shows_a_fault_below_the_noise_and_names_its_block(keys, 
         (GPT2, "blk.0.ffn_down", "transformer.h.0.mlp"),
     ],
 )
-def test_llama_cpps_values_alone_place_a_fault(name, tensor, culprit, monkeypatch):
+def test_llama_cpps_values_alone_place_a_fault(name, tensor, culprit, weights_unseen):
     written(name, **{"tie_word_embeddings": False} if name == LLAMA else {})
-    monkeypatch.setattr("zoo.validate.engine.run.compare", lambda case: (case.meaning, []))
-    monkeypatch.setattr("zoo.validate.engine.run._handed_over", lambda case: ())
     report = judged(rewritten(tensors={f"{tensor}.weight": lambda values: values * 1.01}))
     assert (report.failed_checks[0].name, report.culprit) == ("outputs", culprit)
 
 
 @needs_the_llama_extra
-def test_a_fault_in_one_faint_token_of_the_longest_text_is_placed(monkeypatch):
+def test_a_fault_in_one_faint_token_of_the_longest_text_is_placed(weights_unseen, monkeypatch):
     """The first token's values are a million times larger, and the shorter text and the padding lack that token."""
     model = save_repo(LLAMA, **SHORT, tie_word_embeddings=False)
     model.model.embed_tokens.weight.data[5] *= 1e6
     model.save_pretrained("repo")
     zoo.convert_checkpoint("repo", "a.gguf")
-    monkeypatch.setattr("zoo.validate.engine.run.compare", lambda case: (case.meaning, []))
-    monkeypatch.setattr("zoo.validate.engine.run._handed_over", lambda case: ())
     # A norm hides a factor, so the fault first shows in the stream, beside the first token.
     table = {"token_embd.weight": lambda rows: rows * np.where(np.arange(len(rows)) == 9, 1.05, 1)[:, None]}
     ids, mask = torch.tensor([[5, 6, 7, 7, 7], [5, 6, 8, 9, 7]]), torch.tensor([[1, 1, 0, 0, 0], [1, 1, 1, 1, 0]])
     monkeypatch.setattr(locating, "_places", lambda *given, every=locating._places: list(every(*given))[1:])
     report = judged(rewritten(tensors=table), inputs={"input_ids": ids, "attention_mask": mask})
     assert report.culprit == "model.layers.0.self_attn"
+
+
+@needs_the_llama_extra
+def test_a_wrong_token_in_the_padding_takes_no_blame(weights_unseen):
+    written(tie_word_embeddings=False)
+    changes = {"token_embd.weight": lambda rows: rows + (np.arange(len(rows)) == 7)[:, None]}
+    changes["blk.1.ffn_down.weight"] = lambda values: values * 1.01
+    inputs = {"input_ids": torch.tensor([[5, 6, 8, 7]]), "attention_mask": torch.tensor([[1, 1, 1, 0]])}
+    assert judged(rewritten(tensors=changes), inputs=inputs).culprit == "model.layers.1.mlp"
 
 
 @needs_the_llama_extra

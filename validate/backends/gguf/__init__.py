@@ -1,11 +1,14 @@
-"""A GGUF file, as llama.cpp runs it."""
+"""A GGUF file, as llama.cpp runs it. Its process imports this package, and needs no torch."""
+
+from __future__ import annotations
 
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from zoo.checkpoints.reading import locate, open_file
 from zoo.checkpoints.table import GGUF
-from zoo.models import sources
-from zoo.validate.core.subject import Request, Source, Subject
+
+if TYPE_CHECKING:
+    from zoo.validate.core.subject import Request, Source, Subject
 
 RUNS_IN_FLOAT64 = False
 
@@ -15,9 +18,8 @@ def recognises(source: Source) -> bool:
 
 
 def open_subject(source: Source, request: Request, reference: Subject | None) -> Subject:
-    from zoo.validate.backends.gguf.opening import of_checkpoint
+    from zoo.models import sources
+    from zoo.validate.backends.gguf.opening import of_file
 
     assert reference and source.path
-    # open_path would warn that the file's tokenizer is skipped, and here it is not.
-    with open_file(locate(source.path), request.key) as checkpoint:
-        return replace(of_checkpoint(reference, checkpoint, request), label=sources.label(source.given))
+    return replace(of_file(source.path, reference, request), label=sources.label(source.given))

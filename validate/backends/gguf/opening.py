@@ -8,7 +8,7 @@ from typing import Any
 
 from zoo.checkpoints.checkpoint import Checkpoint
 from zoo.checkpoints.formats.gguf_header import whole_metadata
-from zoo.checkpoints.reading import open_file
+from zoo.checkpoints.reading import locate, open_file
 from zoo.errors import BadInput, Unavailable
 from zoo.models.gguf import rotary
 from zoo.models.gguf.architectures import HEAD, TOKENS, architecture_of
@@ -26,12 +26,13 @@ from zoo.validate.weights.comparison import tied_copies
 _LLAMA_CPP, _HEAD = "llama.cpp", f"{HEAD}.weight"
 
 
-def streamed_file(path: Path, reference: Subject) -> Subject:
-    with open_file(path) as checkpoint:
-        return of_checkpoint(reference, checkpoint, Request(), is_streamed=True)
+def of_file(path: Path, reference: Subject, request: Request, is_streamed: bool = False) -> Subject:
+    # open_path would warn that the file's tokenizer is skipped, and here it is not.
+    with open_file(locate(path), request.key) as checkpoint:
+        return _of_checkpoint(reference, checkpoint, request, is_streamed)
 
 
-def of_checkpoint(reference: Subject, checkpoint: Checkpoint, request: Request, is_streamed: bool = False) -> Subject:
+def _of_checkpoint(reference: Subject, checkpoint: Checkpoint, request: Request, is_streamed: bool) -> Subject:
     module: Any = reference.model.module
     try:
         row = architecture_of(module.config.to_dict() if hasattr(module, "main_input_name") else {})

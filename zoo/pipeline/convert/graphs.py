@@ -71,8 +71,8 @@ def exported(task: Task, asked: ConvertOptions) -> Graphs:
     if task.generates and not asked.kv_cache:
         notes.append("the graph has no cache, so it reads the whole text again for each token. --kv-cache adds one")
     single = batch.resized(1)
-    if elsewhere := next(iter(parts.values())).elsewhere:
-        single = replace(single, inputs=single.inputs | elsewhere.inputs)
+    if other_sizes := next(iter(parts.values())).other_sizes:
+        single = replace(single, inputs=single.inputs | other_sizes.inputs)
     batches = [batch.resized(max(3, min(batch.size, 5))), single]
     return Graphs({name: part.graph for name, part in parts.items()}, batches, notes, list(derived))
 
@@ -94,11 +94,11 @@ def save_folder(
             for name, graph in graphs.items()
             for path in files.write(files.noted(graph, provenance), folder / name)
         ]
-        approve(written[0])
         for name, source in with_the_adapters_tokenizer(companions_of(model.record), origin).files.items():
             copy_companion(source, folder / name)
             written.append(folder / name)
         written += _settle_config(folder / model_files.CONFIG, model.module, asked)
+        approve(written[0] if origin.adapter else folder)  # An adapter's tokenizer is meant to differ from its base's.
     return [dest / path.relative_to(folder) for path in written]
 
 

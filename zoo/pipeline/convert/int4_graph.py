@@ -33,7 +33,7 @@ class GraphPlan:
         self.settings, self.asked = calibration.settings_for_int4(config), asked
         if task.name != "generate":
             raise BadInput(f"int4-weights calibrates a model for generating text, and not for the task {task.name}.")
-        weights = from_state_dict({name: held.detach() for name, held in module.named_parameters()})
+        weights = from_state_dict({name: tensor.detach() for name, tensor in module.named_parameters()})
         self.source = renamed(weights, self.settings)
         tokenizer = getattr(task.medium.tokenizer, "backend_tokenizer", None)  # type: ignore[attr-defined]
         self.texts = texts_of(
@@ -44,7 +44,9 @@ class GraphPlan:
     def quantize(self, graph: onnx.ModelProto, keep_float: Sequence[str], result: Conversion) -> str:
         """Changes the graph in place, and says what it was calibrated on. Exporters rename, so values pair them."""
         spared, tensors = smaller.spared_nodes(graph, keep_float), self.source.tensors
-        matrices = [name for name, held in tensors.items() if len(held.shape) == 2 and name.startswith(("blk.", HEAD))]
+        matrices = [
+            name for name, tensor in tensors.items() if len(tensor.shape) == 2 and name.startswith(("blk.", HEAD))
+        ]
         names = {_digest(tensors[name].numpy()): name for name in matrices}
         found = [(names.get(_digest(product.matrix)), product) for product in n_bits.products_in(graph.graph)]
         chosen = [
@@ -63,7 +65,7 @@ class GraphPlan:
                 for name, product in chosen
             },
         )
-        tables = {held.name for held in graph.graph.initializer if held.dims[:1] == [self.settings.vocabulary]}
+        tables = {tensor.name for tensor in graph.graph.initializer if tensor.dims[:1] == [self.settings.vocabulary]}
         others = {node.name for node in graph.graph.node if node.op_type == "Gather" and node.input[0] not in tables}
         quantize_tables(graph.graph, spared | others)
         return calibrated_on

@@ -107,8 +107,9 @@ def in_float32(inputs: Any) -> Any:
     import torch
     from torch.utils._pytree import tree_map_only
 
-    halves = (torch.float16, torch.bfloat16)
-    return tree_map_only(torch.Tensor, lambda held: held.float() if held.dtype in halves else held, inputs)
+    from zoo.validate.core.runtime import widened
+
+    return tree_map_only(torch.Tensor, widened, inputs)
 
 
 def provenance_of(file: Source, model: str | None, weights: Checkpoint, asked: ConvertOptions) -> Provenance:

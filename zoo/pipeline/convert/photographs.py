@@ -15,7 +15,7 @@ from zoo.validate.core.runtime import Setup
 
 
 def with_shipped_photographs(task: Task, own: Samples) -> Samples:
-    """Unless the photographs excite the model more than the user's images: they would then only widen the ranges."""
+    """Unless the photographs give larger activations than the user's images: they would then only widen the ranges."""
     if not isinstance(task.medium, Images):
         return own
     batch, crops = own.pieces[0], task.shipped("calibration")[0]

@@ -34,21 +34,21 @@ def _sensitivities(case: Case, asked: ConvertOptions) -> Iterator[tuple[str, flo
     batch = case.samples.pieces[0] if case.samples else case.batch
     module, piece = task.module, batch.rows(slice(4 if task.batch_size >= 4 else 1))
     if task.name == "generate" and piece.length > _FEW_TOKENS:
-        piece = piece.mapped(lambda held: held[:1, :_FEW_TOKENS])
+        piece = piece.mapped(lambda tensor: tensor[:1, :_FEW_TOKENS])
     reference = quality.outputs_of(runtime, weights)(piece)
     layers = list(module.named_modules())
     with progress("finding the sensitive layers", len(layers)) as advance:
         for name, layer in layers:
             advance(1)
-            own = {key: from_torch(held) for key, held in layer.named_parameters(name, recurse=False)}
-            own = {key: held for key, held in own.items() if int8_weights.is_weight_matrix(held)}
+            own = {key: from_torch(tensor) for key, tensor in layer.named_parameters(name, recurse=False)}
+            own = {key: tensor for key, tensor in own.items() if int8_weights.is_weight_matrix(tensor)}
             skipped = asked.quantize == "int8-dynamic" and isinstance(layer, nn.modules.conv._ConvNd)
             skipped |= asked.quantize != "int8-weights" and isinstance(layer, nn.Embedding)
             if skipped or not own or any(covers(pattern, key) for pattern in asked.keep_float for key in own):
                 continue
             try:
                 rounded = {
-                    key: to_torch(dequantized(int8_weights.quantize_tensor(key, held))) for key, held in own.items()
+                    key: to_torch(dequantized(int8_weights.quantize_tensor(key, tensor))) for key, tensor in own.items()
                 }
             except BadInput:
                 continue

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,7 @@ from zoo.pipeline.convert.parts import Parts, parts_of
 from zoo.pipeline.convert.result import Conversion
 from zoo.progress import progress
 from zoo.validate.backends.gguf import opening
+from zoo.validate.core.subject import Request
 
 
 def options_used(asked: ConvertOptions, has_model: bool) -> Iterator[str]:
@@ -85,8 +87,9 @@ def convert(origin: Origin, dest: Path, asked: ConvertOptions, result: Conversio
         count = len(tensors)
         del tensors, rounded  # The judge needs the room.
         model = source_model(origin, parts, scratch)
+        streamed = partial(opening.of_file, request=Request(), is_streamed=True)
         try:
-            approve_model(staged, model, opening.streamed_file, asked, result, recipe.rounding, texts, settings.window)
+            approve_model(staged, model, streamed, asked, result, recipe.rounding, texts, settings.window)
         except CheckFailed as error:
             if recipe.file_type != "MOSTLY_F16":
                 raise

@@ -69,7 +69,7 @@ def convert(origin: Origin, dest: Path, asked: ConvertOptions, result: Conversio
     result.notes += made.notes
 
     def approve(path: Path) -> None:
-        for written in [path.with_name(name) for name in made.graphs] if is_folder else [path]:
+        for written in (path if path.is_dir() else path.parent).glob("*.onnx") if is_folder else [path]:
             require_valid(written)
         judge.approve(path, made.batches[:1] if kind else made.batches, kind, test)
         if result.quality:
@@ -116,7 +116,7 @@ def _to_survey(batches: list[Batch]) -> list[Batch]:
     """Noise says nothing of how large real inputs are, so louder noise joins it."""
     if batches[0].kind != "noise":
         return batches
-    return [*batches, batches[0].mapped(lambda held: held * _LOUDER if held.is_floating_point() else held)]
+    return [*batches, batches[0].mapped(lambda tensor: tensor * _LOUDER if tensor.is_floating_point() else tensor)]
 
 
 def _say_what_was_kept(kept: dict[str, str], file: str, result: Conversion) -> None:
