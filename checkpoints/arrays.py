@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from zoo.checkpoints.dtypes import DTYPES, numpy_dtype
-from zoo.checkpoints.tensor import CHUNK_BYTES, Tensor
+from zoo.checkpoints.tensor import CHUNK_BYTES, Tensor, chunks_of
 from zoo.errors import BadInput
 
 # glibc hands freed blocks back to the system until it has seen a larger one freed. Faulting each batch's
@@ -25,9 +25,7 @@ def computed(dtype: str, shape: tuple[int, ...], compute: Callable[[], np.ndarra
     """A tensor that is worked out whole, each time that it is read."""
 
     def stream() -> Iterator[bytes]:
-        raw = np.ascontiguousarray(compute(), numpy_dtype(dtype)).reshape(-1).view(np.uint8)
-        for start in range(0, raw.size, CHUNK_BYTES):
-            yield raw[start : start + CHUNK_BYTES].tobytes()
+        yield from chunks_of(np.ascontiguousarray(compute(), numpy_dtype(dtype)).reshape(-1).view(np.uint8))
 
     return Tensor(dtype, shape, stream)
 
@@ -57,6 +55,10 @@ def mapped(tensor: Tensor, dtype: str, change: Callable[[int, np.ndarray], np.nd
             yield changed.tobytes()
 
     return Tensor(dtype, tensor.shape, stream)
+
+
+def as_type(tensor: Tensor, dtype: str) -> Tensor:
+    return mapped(tensor, dtype, lambda start, block: block)
 
 
 def by_channel(

@@ -25,9 +25,9 @@ def check_destination(dest: Path, force: bool, sources: Iterable[Path] = ()) -> 
         return
     if not place.is_dir():
         raise BadInput(f"{dest} is a file: name a folder to write")
-    held = {_identity(path) for path in (*place.glob("*"), *place.glob("*/*")) if path.is_file()}
-    for path in filter(Path.exists, sources) if held else ():
-        if _identity(path) in held or any(at.is_relative_to(place) for at in (path.resolve(), path.parent.resolve())):
+    inodes = {_identity(path) for path in (*place.glob("*"), *place.glob("*/*")) if path.is_file()}
+    for path in filter(Path.exists, sources) if inodes else ():
+        if _identity(path) in inodes or any(at.is_relative_to(place) for at in (path.resolve(), path.parent.resolve())):
             raise BadInput(f"{dest} holds the source {path}, or a link to it: write to another folder")
     if Path.cwd().is_relative_to(place):
         raise BadInput(f"{dest} would be replaced as a whole, and it holds the current folder: name a new one in it")

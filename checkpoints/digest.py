@@ -3,7 +3,7 @@
 import hashlib
 import os
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,15 @@ def hash_chunks(chunks: Iterable[bytes]) -> str:
     for chunk in chunks:
         digest.update(chunk)
     return digest.hexdigest()
+
+
+def hash_files(paths: Iterable[Path], algorithm: Callable[[], Any] = xxhash.xxh3_128) -> str:
+    digest, buffer = algorithm(), memoryview(bytearray(CHUNK_BYTES))
+    for path in paths:
+        with open(path, "rb", buffering=0) as file:
+            while count := file.readinto(buffer):
+                digest.update(buffer[:count])
+    return str(digest.hexdigest())
 
 
 def fingerprint(tensor: Tensor, content: str | None = None) -> str:
@@ -63,12 +72,6 @@ class Provenance:
     def _hash_files(self, paths: list[Path]) -> None:
         try:
             small = sum(map(os.path.getsize, paths)) <= SHA256_UP_TO
-            digest = hashlib.sha256() if small else xxhash.xxh3_128()
-            buffer = memoryview(bytearray(CHUNK_BYTES))
-            for path in paths:
-                with open(path, "rb", buffering=0) as file:
-                    while count := file.readinto(buffer):
-                        digest.update(buffer[:count])
-            self._hash = ("sha256:" if small else "xxh128:") + digest.hexdigest()
+            self._hash = "sha256:" + hash_files(paths, hashlib.sha256) if small else "xxh128:" + hash_files(paths)
         except OSError as error:
             self._hash = error

@@ -86,7 +86,7 @@ class Tensor:
 
     @classmethod
     def of_bytes(cls, dtype: str, shape: tuple[int, ...], data: bytes) -> Tensor:
-        return cls(dtype, shape, lambda: (data[at : at + CHUNK_BYTES] for at in range(0, len(data), CHUNK_BYTES)))
+        return cls(dtype, shape, lambda: chunks_of(data))
 
     @property
     def size(self) -> int:
@@ -121,6 +121,11 @@ class Tensor:
         if filled != self.nbytes:
             raise BadInput(f"a tensor of shape {self.shape} has {filled} bytes in place of {self.nbytes}")
         return raw.view(numpy_dtype(self.dtype)).reshape(self.shape)
+
+
+def chunks_of(flat: Any) -> Iterator[bytes]:
+    """Of bytes, or of a flat array of them."""
+    return (bytes(memoryview(flat)[at : at + CHUNK_BYTES]) for at in range(0, len(flat), CHUNK_BYTES))
 
 
 def check_shape(shape: tuple[int, ...]) -> None:

@@ -12,7 +12,7 @@ import xxhash
 
 from zoo.checkpoints import collector, notes, replacing, table
 from zoo.checkpoints.checkpoint import Checkpoint, named_tensors
-from zoo.checkpoints.digest import Provenance, fingerprint, hash_chunks
+from zoo.checkpoints.digest import Provenance, fingerprint, hash_chunks, hash_files
 from zoo.checkpoints.huggingface import model_files
 from zoo.checkpoints.io import atomic
 from zoo.checkpoints.io.paths import index_path
@@ -168,9 +168,7 @@ def _write_shards(
             checkpoint, entries=entries, module_metadata=checkpoint.module_metadata if number == 1 else None
         )
         _write_verified(shard, base, format, provenance, False, advance)
-        with open(base, "rb") as file:
-            tag = hash_chunks(iter(lambda: file.read(1 << 20), b""))[:8]
-        name = f"{base.stem}-{number:05}-of-{len(groups):05}-{tag}{base.suffix}"
+        name = f"{base.stem}-{number:05}-of-{len(groups):05}-{hash_files([base])[:8]}{base.suffix}"
         base.rename(base.with_name(name))
         weight_map |= dict.fromkeys(entries, name)
     note: notes.Note = {"ties": ties} | ({"order": list(checkpoint.entries)} if dropped else {})

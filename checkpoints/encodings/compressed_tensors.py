@@ -48,17 +48,17 @@ def read(stored: Stored, name: str) -> tuple[str, Tensor] | None:
     return name, scaled_floats.fp4(codes, scale, overall, divide=True, length=block[-1])
 
 
-def _integers(stored: Stored, name: str, held: Tensor, scale: Tensor, held_zero: Tensor | None) -> Tensor:
-    widths, shape = list(range(1, 9)), held.shape
-    if held.dtype == "int32":
+def _integers(stored: Stored, name: str, packed: Tensor, scale: Tensor, packed_zero: Tensor | None) -> Tensor:
+    widths, shape = list(range(1, 9)), packed.shape
+    if packed.dtype == "int32":
         shape = tuple(stored.take(f"{name}_shape").numpy().tolist())
-        widths = [bits for bits in widths if held.shape == (*shape[:-1], -(-shape[-1] * bits // 32))]
+        widths = [bits for bits in widths if packed.shape == (*shape[:-1], -(-shape[-1] * bits // 32))]
     scheme, block = _scheme(stored, name, "int", widths, shape, scale)
-    bits, codes, zero = scheme["num_bits"], held, held_zero
+    bits, codes, zero = scheme["num_bits"], packed, packed_zero
     if zero is None and not scheme.get("symmetric", True):
         raise BadInput(f"the config says that it is asymmetric, and {name}_zero_point is missing")
-    if held.dtype == "int32":  # Packed codes are stored without a sign.
-        codes = rows.shifted(rows.unpacked(held, bits, shape[-1]), -(2 ** (bits - 1)))
+    if packed.dtype == "int32":  # Packed codes are stored without a sign.
+        codes = rows.shifted(rows.unpacked(packed, bits, shape[-1]), -(2 ** (bits - 1)))
         if zero is not None and zero.dtype == "int32":
             zero = rows.shifted(transposed(rows.unpacked(transposed(zero), bits, shape[-2])), -(2 ** (bits - 1)))
     groups = stored.maybe(f"{name}_g_idx")
@@ -67,7 +67,7 @@ def _integers(stored: Stored, name: str, held: Tensor, scale: Tensor, held_zero:
         raise BadInput(f"the config says that the groups are shuffled, and {name}_g_idx is missing")
     reach = block if shuffled is None else rows.along_rows(shape, shape[-1])
     grid = Grid(f"compressed-tensors-int{bits}", bits, integers(bits), reach)
-    return rows.coded(rows.scaled(codes, scale, block, zero, groups=shuffled), grid, held, scale, held_zero, groups)
+    return rows.coded(rows.scaled(codes, scale, block, zero, groups=shuffled), grid, packed, scale, packed_zero, groups)
 
 
 def _scheme(

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from zoo.checkpoints.arrays import computed, mapped
+from zoo.checkpoints.arrays import as_type, computed
 from zoo.checkpoints.checkpoint import Checkpoint
 from zoo.checkpoints.dtypes import is_float
 from zoo.checkpoints.encodings import rows
@@ -172,8 +172,8 @@ def _affine(codes: Tensor, scale: Tensor, zero: Tensor | None, bits: int, axis: 
     axis = axis % len(codes.shape) if codes.shape else 0
     if not length and "q" + codes.dtype in ("qint8", "quint8", "qint32") and bits >= 8:
         shape = () if scale.size == 1 else (scale.size,)
-        scales = mapped(viewed(scale, shape), "float64", lambda start, block: block)
-        points = mapped(viewed(zero or zeros("int8", scale.size), shape), "int64", lambda start, block: block)
+        scales = as_type(viewed(scale, shape), "float64")
+        points = as_type(viewed(zero or zeros("int8", scale.size), shape), "int64")
         return codes.quantized(Quantization(scales, points, axis if shape else None))
     values = codes if codes.shape else viewed(codes, (1,))
     if length:
@@ -199,32 +199,32 @@ def _recurrent(codes: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
 
 def _packed_table(node: Node, graph: Graph) -> Tensor:
     """Bytes along the last axis, where a missing zero point is the middle code."""
-    packed, scale, held_zero = (
+    packed, scale, packed_zero = (
         graph.tensors[node.input(0)],
         graph.tensors[node.input(2)],
         graph.tensors.get(node.input(3)),
     )
     bits, block = node.settings.get("bits", 4), rows.along_rows(packed.shape, node.settings.get("block_size", 128))
-    codes, zero = rows.unpacked(packed, bits), held_zero and rows.unpacked(held_zero, bits, scale.shape[-1])
+    codes, zero = rows.unpacked(packed, bits), packed_zero and rows.unpacked(packed_zero, bits, scale.shape[-1])
     values = rows.scaled(codes if zero else rows.shifted(codes, -(2 ** (bits - 1))), scale, block, zero)
-    return rows.coded(values, Grid(f"onnx-int{bits}", bits, integers(bits), block), packed, scale, held_zero)
+    return rows.coded(values, Grid(f"onnx-int{bits}", bits, integers(bits), block), packed, scale, packed_zero)
 
 
 def _n_bits(node: Node, graph: Graph) -> Tensor:
     """[outputs, blocks, bytes], for a weight that was [inputs, outputs]."""
-    packed, scale, held_zero, groups = (graph.tensors.get(node.input(position)) for position in range(1, 5))
+    packed, scale, packed_zero, groups = (graph.tensors.get(node.input(position)) for position in range(1, 5))
     if packed is None or scale is None or node.settings.get("weight_prepacked"):
         raise BadInput("its codes are missing, or tiled for one kind of GPU")
     inputs, outputs, length = (node.settings[name] for name in ("K", "N", "block_size"))
     bits, counts = node.settings.get("bits", 4), (outputs, -(-inputs // length))
     codes = rows.unpacked(viewed(packed, (outputs, counts[1] * length * bits // 8), "uint8"), bits, inputs)
-    if held_zero is None:
+    if packed_zero is None:
         codes, zero = rows.shifted(codes, -(2 ** (bits - 1))), None
-    elif is_float(held_zero.dtype):
-        zero = viewed(held_zero, counts)
+    elif is_float(packed_zero.dtype):
+        zero = viewed(packed_zero, counts)
     else:
-        zero = rows.unpacked(viewed(held_zero, (outputs, -(-counts[1] * bits // 8)), "uint8"), bits, counts[1])
+        zero = rows.unpacked(viewed(packed_zero, (outputs, -(-counts[1] * bits // 8)), "uint8"), bits, counts[1])
     order = groups and computed("int64", (inputs,), lambda: groups.numpy().astype(np.int64)[:inputs])
     values = rows.scaled(codes, viewed(scale, counts), (1, length), zero, groups=order)
     grid = Grid(f"onnx-matmulnbits-int{bits}", bits, integers(bits), (1, inputs if order else length))
-    return rows.transposed(rows.coded(values, grid, packed, scale, held_zero, groups))
+    return rows.transposed(rows.coded(values, grid, packed, scale, packed_zero, groups))

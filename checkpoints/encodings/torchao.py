@@ -27,7 +27,7 @@ def decoded(class_name: str, fields: Fields, shape: tuple[int, ...] | None = Non
         raise BadInput(f"is torchao's {class_name}, whose layout zoo does not know")
     if fields.get("act_pre_scale") is not None:
         raise BadInput("has a scale for its inputs (act_pre_scale), without which its values mean nothing")
-    if others := [name for name, held in fields.items() if isinstance(held, Tensor) and name not in _KNOWN_TENSORS]:
+    if others := [name for name, value in fields.items() if isinstance(value, Tensor) and name not in _KNOWN_TENSORS]:
         raise BadInput(f"holds the tensor {others[0]}, which zoo can't apply")
     weight = _CLASSES[class_name](fields, shape)
     if shape is not None and weight.shape != shape:

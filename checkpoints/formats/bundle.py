@@ -43,7 +43,7 @@ def read_members(members: Mapping[str, FileRegion | Member], key: str | None, ki
         with _nested():  # as in a .nemo file, which needs no copy
             checkpoint, used = read_region(region, key), {first}
     else:
-        checkpoint, used = unpacked({name: held.stream(0, held.size) for name, held in wanted.items()}, key)
+        checkpoint, used = unpacked({name: source.stream(0, source.size) for name, source in wanted.items()}, key)
     told = set(checkpoint.skipped)
     rest = [name for name in wanted if name not in used and PurePosixPath(name).name not in told]
     checkpoint.skip(rest, f"left out other members of the {kind} archive")
@@ -56,8 +56,8 @@ def unpacked(files: Mapping[str, Iterable[bytes]], key: str | None) -> tuple[Che
         top = start = Path(temporary)
         for name, chunks in files.items():
             _write(inside(top, name, "member"), chunks)
-        while len(held := _leading_to_weights(start)) == 1 and held[0].is_dir():
-            start = held[0]
+        while len(inner := _leading_to_weights(start)) == 1 and inner[0].is_dir():
+            start = inner[0]
 
         def without_folder(text: str) -> str:
             return text.replace(f"{top}/", "").replace(str(top), "the archive")

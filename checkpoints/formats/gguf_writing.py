@@ -57,8 +57,8 @@ def write_verified(
         writer.write_padding(file, file.tell())
     found = whole_metadata(path).values
     with open(path, "rb") as copy:
-        held = {name: digest(tensor, len) for name, tensor in read_part(FileRegion(copy)).items()}
-    wrong = [name for name in meant | held if meant.get(name) != held.get(name)]
+        read_back = {name: digest(tensor, len) for name, tensor in read_part(FileRegion(copy)).items()}
+    wrong = [name for name in meant | read_back if meant.get(name) != read_back.get(name)]
     if wrong := wrong + [key for key, value in metadata.items() if found.get(key) != _as_stored(value)]:
         raise CheckFailed(f"{wrong[0]!r} does not read back as it was written, so the file was discarded")
     return found
@@ -80,7 +80,7 @@ def write_in_float32(
             offset += 4 * tensor.size + -4 * tensor.size % alignment
         for tensor in tensors.values():
             file.write(bytes(-file.tell() % alignment))
-            file.writelines(arrays.mapped(tensor, "float32", lambda start, block: block).stream())
+            file.writelines(arrays.as_type(tensor, "float32").stream())
             advance(1)
         file.write(bytes(-file.tell() % alignment))
 

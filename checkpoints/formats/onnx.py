@@ -86,8 +86,8 @@ class _Walk:
             attributes, rest = _apart(body, (_NODE_ATTRIBUTE,))
             node, settings = onnx.NodeProto.FromString(rest), {}
             label = str(node.name or f"{node.op_type}_{index}")
-            for _, held in attributes:
-                large, rest = _apart(held, (_ATTRIBUTE_TENSOR, _ATTRIBUTE_GRAPH, _ATTRIBUTE_GRAPHS, _ATTRIBUTE_SPARSE))
+            for _, field in attributes:
+                large, rest = _apart(field, (_ATTRIBUTE_TENSOR, _ATTRIBUTE_GRAPH, _ATTRIBUTE_GRAPHS, _ATTRIBUTE_SPARSE))
                 attribute = onnx.AttributeProto.FromString(rest)
                 settings[attribute.name] = attribute.i
                 for number, value in large:

@@ -60,5 +60,5 @@ def _embedded_storage(call: Any) -> Storage:
     """Outside `torch.save`, a storage pickles itself as a whole file in the stream format."""
     if not isinstance(call, Call) or call.path != "torch.storage._load_from_bytes":
         raise BadInput("it refers to data outside the pickle: give the whole archive that this file came from")
-    root, resolve = torch_stream.read_stream(as_region(call.arguments[0]))
+    root, resolve, _ = torch_stream.read_save(as_region(call.arguments[0]))
     return resolve(root.reference)

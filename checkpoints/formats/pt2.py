@@ -81,7 +81,7 @@ def _read_program(archive: Archive, root: str, program: str, key: str | None) ->
             )
         else:
             checkpoint.entries |= {
-                name: tensor(name, folder + held["path_name"], held) for name, held in listed.items()
+                name: tensor(name, folder + entry["path_name"], entry) for name, entry in listed.items()
             }
     return checkpoint
 

@@ -44,7 +44,7 @@ def _split(region: FileRegion) -> list[FileRegion]:
         if reader is None or not is_save(region):
             raise BadInput(f"a torch.save is followed by bytes that are no other: {CUT_SHORT}")
         if reader.name == "torch-stream":
-            end = table.format_module(reader.module).length(region)
+            end = table.format_module(reader.module).read_save(region)[2]
             front.append(region.part(0, end))
             region = region.part(end, region.size - end)
         else:

@@ -49,7 +49,7 @@ def read_index(region: FileRegion) -> dict[str, Any]:
 
 
 def shard_names(index: dict[str, Any]) -> set[str]:
-    return {name for held in index["weight_map"].values() for name in (held if isinstance(held, list) else [held])}
+    return {name for files in index["weight_map"].values() for name in (files if isinstance(files, list) else [files])}
 
 
 def named_by(index: Path) -> list[str]:

@@ -13,7 +13,7 @@ from zoo.checkpoints.pickles.weights import find_weights
 
 
 def read(region: FileRegion, key: str | None) -> Checkpoint:
-    root, resolve, end = _read_save(region)
+    root, resolve, end = read_save(region)
     if end < region.size and saves.is_save(region.part(end, region.size - end)):
         return saves.read(region, key)
     checkpoint = find_weights(root, TensorReader(resolve), key)
@@ -21,17 +21,8 @@ def read(region: FileRegion, key: str | None) -> Checkpoint:
     return checkpoint
 
 
-def length(region: FileRegion) -> int:
-    """Of the save that the region starts with."""
-    return _read_save(region)[2]
-
-
-def read_stream(region: Divisible) -> tuple[Any, Callable[[Any], Storage]]:
-    """The pickled object, and a way to find its storages, which are little-endian from any machine."""
-    return _read_save(region)[:2]
-
-
-def _read_save(region: Divisible) -> tuple[Any, Callable[[Any], Storage], int]:
+def read_save(region: Divisible) -> tuple[Any, Callable[[Any], Storage], int]:
+    """The pickled object, a way to find its storages, which are little-endian from any machine, and its end."""
     pickles = Unpickler(region)
     for _magic_version_and_machine in range(3):
         pickles.load()

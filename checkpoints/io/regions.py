@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO, Protocol
 
 from zoo.checkpoints.io import open_files
-from zoo.checkpoints.tensor import CHUNK_BYTES
+from zoo.checkpoints.tensor import CHUNK_BYTES, chunks_of
 from zoo.errors import BadInput
 
 CUT_SHORT = "the file is cut short (truncated) or damaged. Download or copy it again."
@@ -99,8 +99,7 @@ class MemoryRegion:
         return self.part(start, length).data
 
     def stream(self, start: int, length: int) -> Iterator[bytes]:
-        for at in range(start, start + length, CHUNK_BYTES):
-            yield self.data[at : min(at + CHUNK_BYTES, start + length)]
+        return chunks_of(memoryview(self.data)[start : start + length])
 
     def runs(self, starts: range, length: int) -> bytes:
         return b"".join([self.data[at : at + length] for at in starts])

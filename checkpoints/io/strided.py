@@ -10,7 +10,7 @@ import numpy as np
 from zoo.checkpoints.dtypes import DTYPES
 from zoo.checkpoints.io.regions import FileRegion, MemoryRegion, Region, Span, row_major_strides
 from zoo.checkpoints.io.streams import ByteReader
-from zoo.checkpoints.tensor import CHUNK_BYTES, Tensor
+from zoo.checkpoints.tensor import CHUNK_BYTES, Tensor, chunks_of
 
 BLOCK_BYTES = 32 << 20
 WINDOW_BYTES = 16 << 20
@@ -30,9 +30,7 @@ def gather(region: Region, item: int, start: int, shape: tuple[int, ...], stride
     for row in range(0, shape[0], rows):
         block = buffer[: shape[0] - row]
         _fill(block, region, start + row * steps[0], steps)
-        raw = block.reshape(-1).view(np.uint8)
-        for at in range(0, raw.size, CHUNK_BYTES):
-            yield raw[at : at + CHUNK_BYTES].tobytes()
+        yield from chunks_of(block.reshape(-1).view(np.uint8))
 
 
 def _fill(block: np.ndarray, region: Region, start: int, steps: list[int]) -> None:

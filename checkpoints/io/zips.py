@@ -2,6 +2,8 @@
 
 import io
 import struct
+import tempfile
+import weakref
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
@@ -49,8 +51,6 @@ class Archive:
     def inflated(self, member: "Member") -> FileRegion:
         """A compressed member in a temporary file, for random access. One is kept at a time."""
         if self._inflated is None or self._inflated[0] is not member:
-            import weakref
-
             self._inflated = member, member.whole()
             weakref.finalize(self._inflated[1], self._inflated[1].file.close)
         return self._inflated[1]
@@ -81,8 +81,6 @@ class Member:
         """Checked, for a reader of the format that the member is in. A compressed one is the caller's to close."""
         if self._stored is not None:
             return self._random_access()
-        import tempfile
-
         spool = tempfile.TemporaryFile()  # noqa: SIM115
         try:
             spool.writelines(self.stream(0, self.size))

@@ -123,11 +123,11 @@ class _Saved:
             reader = reader_of(rest)
             is_zip = reader is None or reader.name != "safetensors"
             self.unzipped[place.file] = {} if is_zip else pieces_in(read_region(rest, None))
-        if not (held := self.unzipped[place.file]):
+        if not (pieces := self.unzipped[place.file]):
             return _zipped(place, dtype, shape)
-        if name not in held or (held[name].offsets, held[name].values.shape) != (offsets, shape):
+        if name not in pieces or (pieces[name].offsets, pieces[name].values.shape) != (offsets, shape):
             raise BadInput(f"{Path(place.file.name).name} lacks the chunk of {name!r} at {offsets}")
-        return held[name].values
+        return pieces[name].values
 
     def _value(self, name: str) -> Any:
         """A step count, a setting, or any object that is not a tensor."""

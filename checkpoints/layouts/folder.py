@@ -69,12 +69,12 @@ def left_out(folder: Path, used: Collection[Path]) -> list[str]:
         for path in sorted(folder.iterdir())
         if path.is_file() and path not in read and not path.name.startswith(".")
     ]
-    held = [
+    names = [
         path.name
         for path in files
         if path.suffix.lower() in WEIGHT_SUFFIXES or file_format(path) not in (None, "shards")
     ]
-    return held + _folders_with_weights(folder, read)
+    return names + _folders_with_weights(folder, read)
 
 
 def _folders_with_weights(folder: Path, read: Collection[Path]) -> list[str]:

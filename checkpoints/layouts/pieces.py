@@ -7,7 +7,7 @@ from itertools import pairwise
 from zoo.checkpoints.checkpoint import Piece
 from zoo.checkpoints.dtypes import DTYPES
 from zoo.checkpoints.io.streams import ByteReader, joined
-from zoo.checkpoints.tensor import CHUNK_BYTES, Tensor, check_shape
+from zoo.checkpoints.tensor import Tensor, check_shape, chunks_of
 from zoo.errors import BadInput
 
 _BATCH_BYTES = 8 << 20
@@ -31,14 +31,14 @@ def assembled(name: str, dtype: str, shape: tuple[int, ...], given: Iterable[Pie
     pieces, size = sorted(boxes.values(), key=lambda piece: piece.offsets), math.prod(shape)
     if not size:
         return Tensor.of_bytes(dtype, shape, b"")
-    held = sum(piece.values.size for piece in pieces)
-    if held < size:
-        raise Incomplete(f"only {held:,} of the {size:,} values of {name!r} are there")
+    covered = sum(piece.values.size for piece in pieces)
+    if covered < size:
+        raise Incomplete(f"only {covered:,} of the {size:,} values of {name!r} are there")
     # The usual cut is checked in one pass, as a run can have a thousand ranks.
     in_rows = all(piece.values.shape[1:] == shape[1:] for piece in pieces) and all(
         _end(piece, 0) == after.offsets[0] for piece, after in pairwise(pieces)
     )
-    if held > size or not (in_rows or _covers(pieces, shape, 0)):
+    if covered > size or not (in_rows or _covers(pieces, shape, 0)):
         raise BadInput(f"the pieces of {name!r} overlap: they are not from one save")
     if in_rows:
         return joined([piece.values for piece in pieces], shape)
@@ -83,5 +83,4 @@ def _interleaved(readers: dict[Piece, ByteReader], shape: tuple[int, ...], axis:
                     where = (slice(piece.offsets[inner], _end(piece, inner)) for inner in range(axis + 1, len(shape)))
                     box = batch[:, *where]
                     box[...] = np.frombuffer(readers[piece].take(box.nbytes), batch.dtype).reshape(box.shape)
-                raw = batch.reshape(-1).view(np.uint8)
-                yield from (raw[at : at + CHUNK_BYTES].tobytes() for at in range(0, raw.size, CHUNK_BYTES))
+                yield from chunks_of(batch.reshape(-1).view(np.uint8))

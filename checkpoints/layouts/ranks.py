@@ -78,8 +78,8 @@ def joined(given: Checkpoint, path: Path, key: str | None) -> Checkpoint:
         plain = [name for name in checkpoint if name not in given.pieces]
         differing = [name for name in plain if len({name in rank and fingerprint(rank[name]) for rank in ranks}) > 1]
         differing += list(dict.fromkeys(name for rank in ranks for name in rank if name not in checkpoint))
-        held = {name: rank[name] for rank in ranks for name in differing if name in rank}
-        if weights := [name for name, tensor in held.items() if _could_be_a_weight(name, tensor)]:
+        unequal = {name: rank[name] for rank in ranks for name in differing if name in rank}
+        if weights := [name for name, tensor in unequal.items() if _could_be_a_weight(name, tensor)]:
             raise BadInput(
                 f"the ranks differ in {listing(weights)}, which are no DTensors, so nothing records how to join them. "
                 "Merge them with the library that wrote them."

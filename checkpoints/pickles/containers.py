@@ -77,11 +77,11 @@ def module_members(module: Call, script_members: ScriptMembers | None) -> dict[A
 def outside_state_dict(module: Call, script_members: ScriptMembers | None) -> dict[Any, Any]:
     """The attributes and buffers of one level of a module that `state_dict()` leaves out."""
     state, taken = attributes(module), module_members(module, script_members)
-    held = state | members(state.get("_buffers"))
+    everything = state | members(state.get("_buffers"))
     own = {id(value) for value in taken.values()}
     return {
         name: value
-        for name, value in held.items()
+        for name, value in everything.items()
         if name not in taken and name not in _BOOKKEEPING and id(value) not in own and not str(name).endswith("_hooks")
     }
 

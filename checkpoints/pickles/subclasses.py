@@ -84,15 +84,15 @@ def torchao_weight(call: Call, shape: tuple[int, ...], tensor_in: TensorOrNone) 
     from zoo.checkpoints.encodings import torchao
 
     # Older releases nest them: the codes are in the innermost, and the block size in the one around it.
-    holder, held, depth = call, dict(fields_of(call)), 0
-    while inner := held.pop("original_weight_tensor", None) or held.pop("tensor_impl", None):
+    holder, state, depth = call, dict(fields_of(call)), 0
+    while inner := state.pop("original_weight_tensor", None) or state.pop("tensor_impl", None):
         limits.check_nesting(depth := depth + 1)
         if holder.arguments[1].path.rpartition(".")[2] not in _TORCHAO_SHELLS or not is_wrapper(inner):
             break
-        holder, held = inner, held | fields_of(inner)
+        holder, state = inner, state | fields_of(inner)
     fields = {
         name: tensor_in(value) or (value.path.removeprefix("torch.") if isinstance(value, Global) else value)
-        for name, value in held.items()
+        for name, value in state.items()
     }
     weight = torchao.decoded(holder.arguments[1].path.rpartition(".")[2], fields, shape)
     assert weight.coding is not None

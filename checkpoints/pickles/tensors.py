@@ -150,16 +150,16 @@ class TensorReader:
     def _with_attributes(self, tensor: Tensor, call: Call) -> Tensor:
         """Quantizers hang scales on a parameter, where they would be lost unseen."""
         fields = subclasses.fields_of(call)
-        held = [
+        attached = [
             str(name)
             for name, value in fields.items()
             if self.is_tensor(value) or any(map(self.is_tensor, members(value).values()))
         ]
-        if held and (DTYPES[tensor.dtype].size == 1 or "quant_state" in held):
+        if attached and (DTYPES[tensor.dtype].size == 1 or "quant_state" in attached):
             raise BadInput(
-                f"has {tensor.dtype} codes, and scales as its attributes ({', '.join(held)}): save the state_dict()"
+                f"has {tensor.dtype} codes, and scales as its attributes ({', '.join(attached)}): save the state_dict()"
             )
-        self.attached[tensor] = held
+        self.attached[tensor] = attached
         return tensor
 
     def _view(self, arguments: tuple[Any, ...], dtype: str | None = None) -> Tensor:
@@ -202,9 +202,9 @@ def torch_dtype(dtype: Global) -> str:
 
 
 def _as_dtype(tensor: Tensor, dtype: str) -> Tensor:
-    from zoo.checkpoints.arrays import mapped
+    from zoo.checkpoints.arrays import as_type
 
-    return tensor if tensor.dtype == dtype else mapped(tensor, dtype, lambda start, block: block)
+    return tensor if tensor.dtype == dtype else as_type(tensor, dtype)
 
 
 def _with_flags(tensor: Tensor, flags: dict[str, bool] | None = None) -> Tensor:

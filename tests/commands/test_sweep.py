@@ -20,6 +20,7 @@ from zoo.pipeline.sweep import cluster as on_dask
 from zoo.pipeline.sweep.baseline import worse_than
 from zoo.pipeline.sweep.local import GpuPool
 from zoo.pipeline.sweep.plan import plan
+from zoo.validate.core.report import FAILED, INCONCLUSIVE, NOT_APPLICABLE, NOT_OBSERVED, PASSED, Check, Report
 
 # `waiting` stops once, when the file that it is told of does not exist yet, and writes its process's number there.
 NET = """
@@ -80,7 +81,9 @@ def test_a_crash_or_a_wrong_model_fails_alone(cli):
     crashed, wrong, right = done.json["results"]
     assert (done.status, crashed["passed"], wrong["culprit"], right["passed"]) == (1, False, "fc1", True)
     assert "Segmentation fault" in crashed["error"] and os.listdir("tolerances") == ["nets.py_mlp.toml"]
-    assert json.loads(Path("zoo-sweep/results.json").read_text()) == done.json
+    assert json.loads(Path("zoo-sweep/results.json").read_text()) == done.json and done.json["version"] == 2
+    assert [json.loads(path.read_text())["version"] for path in Path("zoo-sweep/jobs").iterdir()] == [2] * 3
+    assert all({"status", "allowances", "allowed"} <= check.keys() for check in right["checks"])
 
 
 def test_a_time_out_fails_the_job(cli):
@@ -120,6 +123,33 @@ def test_the_baseline_shows_what_got_worse():
     assert worse_than([earlier], [earlier]) == []
     assert "inference outputs went from" in worse_than([earlier], [grown])[0]["what"]
     assert "it passed, and now" in worse_than([earlier], [job.failure("crashed", 1)])[0]["what"]
+
+
+def result_with(status, model="minilm"):
+    check = Check("inference", "outputs", PASSED, compared=1)
+    return Job(model, {}).result(Report(model, checks=[check, Check("training", "gradients", status)]), 1)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "words"),
+    [
+        (PASSED, FAILED, "it passed, and now"),
+        (PASSED, INCONCLUSIVE, "it passed, and now"),
+        (PASSED, NOT_OBSERVED, "training gradients passed, and is now not observed"),
+        (PASSED, NOT_APPLICABLE, "training gradients passed, and is now not applicable"),
+        (NOT_OBSERVED, PASSED, None),
+        (FAILED, FAILED, None),
+    ],
+)
+def test_a_check_that_stops_passing_is_worse_whatever_its_new_status(before, after, words):
+    changes = worse_than([result_with(before)], [result_with(after)])
+    assert [words in change["what"] for change in changes] == [True] * bool(words)
+
+
+def test_a_baseline_may_know_a_model_by_its_repo():
+    now = [result_with(FAILED)]
+    assert worse_than([result_with(PASSED, "hf:sentence-transformers/all-MiniLM-L6-v2")], now)
+    assert not worse_than([result_with(PASSED, "hf:sentence-transformers/all-MiniLM-L12-v2")], now)
 
 
 def test_jobs_get_a_gpu_each_and_wait_for_one():

@@ -94,11 +94,19 @@ def test_a_fine_tuned_head_sets_the_class_count(cli):
     assert done.status == 0 and "3 classes" in done.err
 
 
-def test_a_folder_keeps_a_name_that_the_registry_took_later(own_folder):
+def test_a_folder_with_a_models_name_is_not_guessed_at(own_folder):
     (own_folder / "whisper-tiny").mkdir()
     torch.save({"own": torch.ones(2)}, "whisper-tiny/pytorch_model.bin")
-    assert list(zoo.load_checkpoint("whisper-tiny")) == ["own"]
+    with pytest.raises(zoo.BadInput, match=r"Write \./whisper-tiny"):
+        zoo.load_checkpoint("whisper-tiny")
+    assert list(zoo.load_checkpoint("./whisper-tiny")) == ["own"]
+
+
+def test_a_registry_models_repo_is_that_model_unless_it_is_a_folder_here(own_folder):
     assert registry.record_names(registry.resolve("hf:openai/whisper-tiny")) == [
-        "hf:openai/whisper-tiny",
         "whisper_tiny",
+        "hf:openai/whisper-tiny",
     ]
+    assert registry.record_names(registry.resolve("hf:openai/whisper-tiny@main"))[1:] == ["whisper_tiny"]
+    (own_folder / "openai/whisper-tiny").mkdir(parents=True)
+    assert not registry.resolve("hf:openai/whisper-tiny").registered

@@ -33,10 +33,10 @@ class Command(TyperCommand):
         for title, flags in GROUPS.items() if is_grouped else ():
             sections[title] = [options.pop(flag) for flag in flags.split() if flag in options]
         sections["Output" if is_grouped else "Options"] = list(options.values())
-        for title, held in sections.items():
-            if held:
+        for title, entries in sections.items():
+            if entries:
                 with formatter.section(title):
-                    formatter.write_dl(held)
+                    formatter.write_dl(entries)
 
     def format_help_text(self, ctx: Any, formatter: Any) -> None:
         super().format_help_text(ctx, formatter)

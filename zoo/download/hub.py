@@ -95,8 +95,6 @@ def _known_to_be_absent(file: HubFile) -> bool:
     noted = huggingface_hub.try_to_load_from_cache(file.repo, file.filename, revision=file.revision)
     if noted is huggingface_hub._CACHED_NO_EXIST:
         return True
-    if not hasattr(huggingface_hub, "get_cached_repo_tree"):  # Older clients keep no lists.
-        return False
     try:
         listed = huggingface_hub.get_cached_repo_tree(file.repo, revision=file.revision)
     except errors.CachedRepoTreeNotFoundError:

@@ -56,7 +56,7 @@ class Transfer:
     client: httpx2.Client
     url: str
     staged: Path
-    held_tag: str | None  # the ETag of a copy that would do
+    cached_tag: str | None  # the ETag of a copy that would do
     on_other_content: Callable[[], None]  # The server has begun to send a file, in place of confirming that copy.
     check_unsized: Callable[[Path], None]  # raises Failed for a file of no stated size that is not whole
     has_pinned_hash: Callable[[Path], bool] | None = None
@@ -65,7 +65,7 @@ class Transfer:
     answered: bool = False
 
     def run(self, pauses: Sequence[float]) -> bool:
-        """False if the copy that is held is current. Otherwise the file is in `staged`."""
+        """False if the cached copy is current. Otherwise the file is in `staged`."""
         left, furthest = list(pauses), 0
         while True:
             try:
@@ -87,8 +87,8 @@ class Transfer:
             headers["Range"] = f"bytes={start}-"
             if mark := self._version_mark():
                 headers["If-Range"] = mark
-        elif self.held_tag:
-            headers["If-None-Match"] = self.held_tag
+        elif self.cached_tag:
+            headers["If-None-Match"] = self.cached_tag
         try:
             asking = httpx2.Headers(headers, encoding="utf-8")
             with self.client.stream("GET", self.url, headers=asking) as response:

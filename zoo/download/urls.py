@@ -14,6 +14,7 @@ from filelock import FileLock
 from platformdirs import user_cache_path
 
 from zoo.checkpoints import parsing, table
+from zoo.checkpoints.digest import hash_files
 from zoo.checkpoints.formats import shards
 from zoo.checkpoints.io import atomic
 from zoo.checkpoints.io.paths import Missing
@@ -44,8 +45,7 @@ def cache_path(url: str) -> Path:
 
 
 def sha256_of(path: Path) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return hash_files([path], hashlib.sha256)
 
 
 def download(url: str, sha256: str | None = None) -> Path:
@@ -71,7 +71,7 @@ def _hashes_in_fragment(url: str) -> str:
 
 
 @dataclass
-class _Held:
+class _Manifest:
     """What the cache knows of one URL's files."""
 
     files: dict[str, dict[str, str]] = field(default_factory=dict)  # by name: `sha256`, and `etag` if it can be trusted
@@ -82,12 +82,12 @@ class _Held:
 class _Entry:
     def __init__(self, url: str, path: Path, sha256: str | None, of_the_others: str) -> None:
         self.url, self.path, self.sha256, self.of_the_others = url, path, sha256, of_the_others
-        self.record = path.with_name(".held.json")
-        self.held = self._read_record()
+        self.manifest_path = path.with_name(".held.json")
+        self.manifest = self._read_manifest()
 
     def bring_up_to_date(self) -> None:
         pinned = bool(self.sha256 and self.path.exists() and sha256_of(self.path).startswith(self.sha256))
-        if pinned and self.held.settled and self._others_are_pinned():
+        if pinned and self.manifest.settled and self._others_are_pinned():
             return
         from zoo.download import transfer
 
@@ -98,12 +98,12 @@ class _Entry:
                     self._refresh(client, current)
                 for current in self._others():
                     self._refresh(client, current)
-                while not self.held.settled and (missing := _missing_beside(self.path)):
+                while not self.manifest.settled and (missing := _missing_beside(self.path)):
                     for current in missing:
                         self._refresh(client, current)
         except transfer.Failed as failure:
             shown, usable = public_address(self._url_of(current)), self.path.exists() and (pinned or not self.sha256)
-            is_current = usable and not self.sha256 and self.held.settled and not self.held.moves
+            is_current = usable and not self.sha256 and self.manifest.settled and not self.manifest.moves
             if not (isinstance(failure, transfer.Unreachable) and is_current and self._intact()):
                 earlier = f", such as the earlier copy, which may be out of date: {self.path}" if usable else "."
                 raise Unavailable(
@@ -126,14 +126,14 @@ class _Entry:
 
     def _hash_of_the_others(self) -> str:
         """That of what sha256sum prints for them."""
-        lines = (f"{self.held.files[name]['sha256']}  {name}\n" for name in sorted(self._others()))
+        lines = (f"{self.manifest.files[name]['sha256']}  {name}\n" for name in sorted(self._others()))
         return hashlib.sha256("".join(lines).encode()).hexdigest()
 
     def _refresh(self, client: "Client", name: str) -> None:
         """Without a hash, only the server can say whether the cached copy is current."""
         from zoo.download import transfer
 
-        path, url, known = self.path.parent / name, self._url_of(name), self.held.files.get(name, {})
+        path, url, known = self.path.parent / name, self._url_of(name), self.manifest.files.get(name, {})
         sha256 = self.sha256 if path == self.path else None
 
         def has_pinned_hash(staged: Path) -> bool:
@@ -160,14 +160,14 @@ class _Entry:
             if path == self.path and digest != known.get("sha256"):
                 for other in self._others():
                     (self.path.parent / other).unlink(missing_ok=True)
-                    del self.held.files[other]
+                    del self.manifest.files[other]
             atomic.publish(staged, path)
         asks_to_be_checked = re.search(r"no-cache|no-store|must-revalidate", moving.version.get("Cache-Control", ""))
-        self.held.moves |= bool(asks_to_be_checked) or known.get("sha256", digest) != digest
-        self.held.files[name] = {"sha256": digest}
+        self.manifest.moves |= bool(asks_to_be_checked) or known.get("sha256", digest) != digest
+        self.manifest.files[name] = {"sha256": digest}
         if "ETag" in moving.version and (moving.size is not None or parsing.file_format(path) not in _WITHOUT_AN_END):
-            self.held.files[name]["etag"] = moving.version["ETag"]
-        self._write_record()
+            self.manifest.files[name]["etag"] = moving.version["ETag"]
+        self._write_manifest()
 
     def _url_of(self, name: str) -> str:
         """The query goes along: it may hold the token for a whole folder."""
@@ -182,27 +182,27 @@ class _Entry:
         return parts._replace(path=f"{folder}/{remote}", fragment="").geturl()
 
     def _others(self) -> list[str]:
-        return [name for name in self.held.files if name != self.path.name]
+        return [name for name in self.manifest.files if name != self.path.name]
 
     def _is_intact(self, name: str) -> bool:
         path = self.path.parent / name
-        return path.exists() and sha256_of(path) == self.held.files[name]["sha256"]
+        return path.exists() and sha256_of(path) == self.manifest.files[name]["sha256"]
 
     def _intact(self) -> bool:
-        return all(map(self._is_intact, self.held.files))
+        return all(map(self._is_intact, self.manifest.files))
 
     def _note(self, settled: bool) -> None:
-        if settled != self.held.settled:
-            self.held.settled = settled
-            self._write_record()
+        if settled != self.manifest.settled:
+            self.manifest.settled = settled
+            self._write_manifest()
 
-    def _write_record(self) -> None:
-        atomic.write_text(self.record, json.dumps(asdict(self.held)))
+    def _write_manifest(self) -> None:
+        atomic.write_text(self.manifest_path, json.dumps(asdict(self.manifest)))
 
-    def _read_record(self) -> _Held:
+    def _read_manifest(self) -> _Manifest:
         with suppress(FileNotFoundError, ValueError, TypeError):
-            return _Held(**json.loads(self.record.read_bytes()))
-        return _Held()
+            return _Manifest(**json.loads(self.manifest_path.read_bytes()))
+        return _Manifest()
 
 
 def _approve(staged: Path, digest: str, sha256: str | None, is_checkpoint: bool) -> None:

@@ -72,7 +72,7 @@ class Batch:
 
     @property
     def for_the_encoder(self) -> "Batch":
-        return Batch({name: held for name, held in self.inputs.items() if not name.startswith("decoder_")}, 0)
+        return Batch({name: value for name, value in self.inputs.items() if not name.startswith("decoder_")}, 0)
 
     def rows(self, which: slice | list[int]) -> "Batch":
         """Tensors that are not as long as the batch, such as a mask shared by all samples, stay whole."""

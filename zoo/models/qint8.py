@@ -85,8 +85,8 @@ def packed_weights(module: nn.Module) -> dict[str, torch.Tensor]:
         else:
             continue
         in_half = getattr(getattr(layer, "_packed_params", layer), "dtype", None) == torch.float16
-        for key, held in ((key, held) for key, held in own.items() if held is not None):
-            found[f"{name}.{key}".lstrip(".")] = held.half() if in_half and key.startswith("weight") else held
+        for key, tensor in ((key, tensor) for key, tensor in own.items() if tensor is not None):
+            found[f"{name}.{key}".lstrip(".")] = tensor.half() if in_half and key.startswith("weight") else tensor
     return found
 
 
@@ -98,9 +98,9 @@ def unpacked(module: nn.Module) -> nn.Module | None:
         if _is_torchs_quantized(layer) and name in dict(holder.named_modules()):
             if (plain := _float_layer_like(layer)) is None:
                 return None
-            weights = {key: held.detach().dequantize().float() for key, held in packed_weights(layer).items()}
+            weights = {key: value.detach().dequantize().float() for key, value in packed_weights(layer).items()}
             plain.load_state_dict(weights, assign=True)
-            vars(plain).update({key: held for key, held in vars(layer).items() if key.startswith("_forward")})
+            vars(plain).update({key: value for key, value in vars(layer).items() if key.startswith("_forward")})
             holder.set_submodule(name, plain.train(layer.training))
     return holder[0]
 

@@ -29,5 +29,3 @@ class ModelRecord:
     aliases: tuple[str, ...] = ()
     registered: bool = True
     without_head: bool = False
-    # People had this name for their own folders, and records under hf:REPO, before it was in the registry.
-    takes_no_names_over: bool = False

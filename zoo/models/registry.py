@@ -30,10 +30,6 @@ def _hub(name: str, repo: str, revision: str, sha256: str) -> ModelRecord:
     return ModelRecord(name, "hf", repo, HubFile(repo, revision, sha256), aliases=(repo.partition("/")[2],))
 
 
-def _of_a_task(name: str, repo: str, revision: str, sha256: str) -> ModelRecord:
-    return replace(_hub(name, repo, revision, sha256), takes_no_names_over=True)
-
-
 def _own(name: str, shape: tuple[int, ...], preprocessing: Preprocessing, *aliases: str) -> ModelRecord:
     return ModelRecord(name, "factory", f"zoo.models.architectures:{name}", None, shape, preprocessing, {}, aliases)
 
@@ -88,31 +84,31 @@ REGISTRY = {
             "2290a62682d06624634c1f46a6ad5be0f47f38aa",
             "e1ff18884359fe8beb795a5f414feb85a6ce3d929ad019c0d958c039d2b94a1b",
         ),
-        _of_a_task(
+        _hub(
             "minilm",
             "sentence-transformers/all-MiniLM-L6-v2",
             "1110a243fdf4706b3f48f1d95db1a4f5529b4d41",
             "53aa51172d142c89d9012cce15ae4d6cc0ca6895895114379cacb4fab128d9db",
         ),
-        _of_a_task(
+        _hub(
             "smollm2_135m",
             "HuggingFaceTB/SmolLM2-135M-Instruct",
             "12fd25f77366fa6b3b4b768ec3050bf629380bac",
             "5af571cbf074e6d21a03528d2330792e532ca608f24ac70a143f6b369968ab8c",
         ),
-        _of_a_task(
+        _hub(
             "t5_small",
             "google-t5/t5-small",
             "df1b051c49625cf57a3d0d8d3863ed4d13564fe4",
             "bd944e5f1b3ad9b70dd9d00010a517059e19265671076b8b0a4a58d9491842bc",
         ),
-        _of_a_task(
+        _hub(
             "whisper_tiny",
             "openai/whisper-tiny",
             "169d4a4341b33bc18d8881c4b69c2e104e1cc0af",
             "7ebd0e69e78190ffe1438491fa05cc1f5c1aa3a4c4db3bc1723adbb551ea2395",
         ),
-        _of_a_task(
+        _hub(
             "detr_resnet50",
             "facebook/detr-resnet-50",
             "1d5f47bd3bdd2c4bbfa585418ffe6da5028b4c0b",
@@ -132,9 +128,7 @@ _FACTORY_FORM = re.compile(r"(.+\.py|[A-Za-z_][\w.]*):[A-Za-z_][\w.]*", re.I)
 
 
 def names_a_model(text: str) -> bool:
-    if record := _SPELLINGS.get(_squeezed(text)):
-        return not (record.takes_no_names_over and Path(text).exists())
-    return bool(_LIBRARY_FORM.fullmatch(text) or _FACTORY_FORM.fullmatch(text))
+    return bool(_squeezed(text) in _SPELLINGS or _LIBRARY_FORM.fullmatch(text) or _FACTORY_FORM.fullmatch(text))
 
 
 def resolve(text: str) -> ModelRecord:
@@ -149,7 +143,7 @@ def resolve(text: str) -> ModelRecord:
     if _FACTORY_FORM.fullmatch(text):
         return ModelRecord(text, "factory", text, registered=False)
     if (folder := Path(text).expanduser()).is_dir() and (folder / "config.json").is_file():
-        return ModelRecord(f"hf:{folder}", "hf", str(folder), HubFile(str(folder)), registered=False)
+        return _from_library("hf", str(folder))
     raise BadInput(
         f"unknown model {text!r}.{suggestion(text)} `zoo list` shows the names; "
         "other models are timm:NAME, torchvision:NAME, hf:ORG/REPO, a folder with a config.json, or file.py:function."
@@ -157,13 +151,11 @@ def resolve(text: str) -> ModelRecord:
 
 
 def record_names(record: ModelRecord) -> list[str]:
-    """Under which tolerances of this model may be recorded."""
-    same = (
-        other.name
-        for other in REGISTRY.values()
-        if (other.library, other.architecture) == (record.library, record.architecture)
-    )
-    return list(dict.fromkeys([record.name, *same]))
+    """Under which its tolerances and a sweep's results may be stored."""
+    if record.registered and record.library == "hf":
+        return [record.name, f"hf:{record.architecture}"]
+    known = _registered(record.library, record.architecture)
+    return list(dict.fromkeys([record.name, (known or record).name]))
 
 
 def suggestion(text: str, known: list[str] | None = None) -> str:
@@ -180,14 +172,16 @@ def pinned(wanted: HubFile) -> HubFile:
     return wanted
 
 
+def _registered(library: str, architecture: str) -> ModelRecord | None:
+    return next((row for row in REGISTRY.values() if (row.library, row.architecture) == (library, architecture)), None)
+
+
 def _from_library(library: str, name: str) -> ModelRecord:
-    for record in REGISTRY.values():
-        if (record.library, record.architecture) == (library, name) and not record.takes_no_names_over:
-            return record
+    if library == "hf" and Path(name).is_dir():
+        return ModelRecord(f"hf:{name}", "hf", name, HubFile(name), registered=False)
+    if record := _registered(library, name):
+        return record
     if library == "hf":
-        repo, _, revision = (name, "", "") if Path(name).is_dir() else name.partition("@")
-        weights = HubFile(repo, revision or None)
-        if not Path(name).is_dir():
-            weights = pinned(weights)
-        return ModelRecord(f"hf:{name}", "hf", repo, weights, registered=False)
+        repo, _, revision = name.partition("@")
+        return ModelRecord(f"hf:{name}", "hf", repo, pinned(HubFile(repo, revision or None)), registered=False)
     return ModelRecord(f"{library}:{name}", "timm" if library == "timm" else "torchvision", name, registered=False)

@@ -9,6 +9,7 @@ from zoo.checkpoints.io.paths import in_any_case
 from zoo.checkpoints.reading import format_of, locate, open_path
 from zoo.checkpoints.table import ONNX
 from zoo.errors import BadInput
+from zoo.models.registry import names_a_model, suggestion
 from zoo.redaction import public_address
 
 Source = str | os.PathLike[str]
@@ -20,11 +21,7 @@ def is_url(source: Source) -> bool:
 
 def is_model(source: Source) -> bool:
     """A path object is always a path. Text that is both a model's name and a file's is refused, not guessed."""
-    if not isinstance(source, str) or is_url(source):
-        return False
-    from zoo.models.registry import names_a_model
-
-    if not names_a_model(source):
+    if not isinstance(source, str) or is_url(source) or not names_a_model(source):
         return False
     if os.path.lexists(source) and _holds_checkpoint(Path(source)):
         raise BadInput(
@@ -56,8 +53,6 @@ def existing(source: Source) -> Path:
     path = Path(source).expanduser()
     path = path if path.exists() else locate(path)
     if not path.exists():
-        from zoo.models.registry import suggestion
-
         if path.suffix or path.name != str(source):
             raise BadInput(f"{source}: no such file or folder")
         raise BadInput(f"{source}: no such file, folder or model.{suggestion(str(source))}")

@@ -55,8 +55,8 @@ def is_large(tensor: torch.Tensor) -> bool:
 def without_parameters() -> Iterator[None]:
     """Modules that are built here have real buffers, and parameters that take no memory."""
 
-    def emptied(layer: nn.Module, name: str, held: nn.Parameter) -> nn.Parameter:
-        return held if held.is_meta else nn.Parameter(held.to("meta"), held.requires_grad)
+    def emptied(layer: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     with nn.modules.module.register_module_parameter_registration_hook(emptied):  # type: ignore[arg-type]
         yield

@@ -27,15 +27,11 @@ def in_stored_types(state: Checkpoint, stored: Checkpoint) -> Checkpoint:
         twin = floats.get(by_name.get(name) or by_value.get(own, ""))
         if twin is not None and twin.dtype == "float64" and _as_float32(twin) == own:
             return arrays.from_array(twin.numpy())
-        narrowed = (_as(tensor, dtype) for dtype in ([twin.dtype] if twin else types))
+        narrowed = (arrays.as_type(tensor, dtype) for dtype in ([twin.dtype] if twin else types))
         return next((exact for exact in narrowed if _as_float32(exact) == own), tensor)
 
     return state.mapped(restored)
 
 
-def _as(tensor: Tensor, dtype: str) -> Tensor:
-    return arrays.mapped(tensor, dtype, lambda start, block: block)
-
-
 def _as_float32(tensor: Tensor) -> str:
-    return fingerprint(_as(tensor, "float32"))
+    return fingerprint(arrays.as_type(tensor, "float32"))

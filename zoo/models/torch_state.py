@@ -9,7 +9,7 @@ import torch
 
 from zoo.checkpoints.checkpoint import Checkpoint, Packed, TorchName
 from zoo.checkpoints.dtypes import DTYPES
-from zoo.checkpoints.tensor import CHUNK_BYTES, Quantization, Tensor
+from zoo.checkpoints.tensor import Quantization, Tensor, chunks_of
 from zoo.errors import BadInput
 from zoo.models import qint8
 
@@ -89,8 +89,6 @@ def from_torch(value: torch.Tensor) -> Tensor:
     def stream() -> Iterator[bytes]:
         if value.numel():
             flat = value.to_dense().cpu().resolve_conj().resolve_neg().reshape(-1)
-            raw = (flat if flat.stride() == (1,) else torch.cat([flat])).view(torch.uint8).numpy()
-            for start in range(0, raw.size, CHUNK_BYTES):
-                yield raw[start : start + CHUNK_BYTES].tobytes()
+            yield from chunks_of((flat if flat.stride() == (1,) else torch.cat([flat])).view(torch.uint8).numpy())
 
     return Tensor(dtype, tuple(value.shape), stream)

@@ -13,21 +13,3 @@ from zoo.options.validate import (
     STORED,
     ValidateOptions,
 )
-
-__all__ = [
-    "ABOUT_THE_VERDICT",
-    "ABOUT_TRAINING",
-    "ALGORITHMS",
-    "EXECUTORS",
-    "FLOORS",
-    "ONNX_EXECUTOR",
-    "PRECISIONS",
-    "STAGES",
-    "STORED",
-    "TASKS",
-    "BatchOptions",
-    "ConvertOptions",
-    "Floors",
-    "ModelOptions",
-    "ValidateOptions",
-]

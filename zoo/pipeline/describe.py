@@ -121,7 +121,7 @@ def _cost(weights: list[Tensor]) -> dict[str, Any]:
     )
     scalings = [weight.quantization for weight in weights if weight.quantization]
     stored = sum(weight.stored_bytes for weight in weights) + sum(
-        held.scale.nbytes + held.zero_point.nbytes for held in scalings
+        scaling.scale.nbytes + scaling.zero_point.nbytes for scaling in scalings
     )
     return {
         "name": name,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from zoo.checkpoints.checkpoint import Checkpoint, listing
 from zoo.checkpoints.reading import open_path, open_source
 from zoo.errors import BadInput, warn
-from zoo.models import sources
+from zoo.models import registry, sources
 from zoo.models.sources import Source
 from zoo.options import ModelOptions
 
@@ -85,8 +85,6 @@ def state_of(model: "Model", options: ModelOptions) -> Checkpoint:
 
 
 def _model_weights(name: str) -> Checkpoint:
-    from zoo.models import registry
-
     record = registry.resolve(name)
     if (weights := published_state(record, ModelOptions())) is not None:
         return weights

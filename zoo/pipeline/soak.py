@@ -103,7 +103,7 @@ class _Training:
         self.objective = Objective(labelled_only=True)
 
     def run(self, spec: OptimizerSpec, report: SoakReport, limit: int | None) -> None:
-        trained = {name: held for name, held in self.module.named_parameters() if held.requires_grad}
+        trained = {name: weight for name, weight in self.module.named_parameters() if weight.requires_grad}
         if not trained:
             raise BadInput("the model has no parameters to train")
         optimizer, watch = spec.build(trained.values()), leaks.Watch(self.asked.steps, self.device)
@@ -116,7 +116,7 @@ class _Training:
                 if loss.requires_grad:
                     backward(scaler.scale(loss))
                 unreached = [name for name in unreached if trained[name].grad is None]
-                if any(held.grad is not None for held in trained.values()):
+                if any(weight.grad is not None for weight in trained.values()):
                     scaler.step(optimizer)
                     scaler.update()
                 optimizer.zero_grad()
@@ -179,12 +179,12 @@ class _Training:
         with ExitStack() as stack, torch.no_grad():
             stack.enter_context(borrowed(self.module, {}, self.device, torch.float32))
             stack.enter_context(accelerators.seeded(self.device, self.seed))
-            names = {id(held): name for name, held in self.module.named_parameters() if held.requires_grad}
+            names = {id(weight): name for name, weight in self.module.named_parameters() if weight.requires_grad}
 
             def note(layer: torch.nn.Module, inputs: Any) -> None:
                 is_leaf = next(layer.children(), None) is None
                 ran.update(
-                    dict.fromkeys(names[id(held)] for held in layer.parameters() if is_leaf and id(held) in names)
+                    dict.fromkeys(names[id(weight)] for weight in layer.parameters() if is_leaf and id(weight) in names)
                 )
 
             stack.callback(torch.nn.modules.module.register_module_forward_pre_hook(note).remove)
@@ -195,10 +195,9 @@ class _Training:
         return sum(losses) / len(losses), list(ran)
 
     def _first_not_finite(self) -> str | None:
-        statistics = ((name, held) for name, held in self.module.named_buffers() if "running_" in name)
-        return next(
-            (name for name, held in (*self.module.named_parameters(), *statistics) if not metrics.is_finite(held)), None
-        )
+        statistics = ((name, tensor) for name, tensor in self.module.named_buffers() if "running_" in name)
+        tensors = (*self.module.named_parameters(), *statistics)
+        return next((name for name, tensor in tensors if not metrics.is_finite(tensor)), None)
 
     @torch.no_grad()
     def _accuracy(self) -> float | None:

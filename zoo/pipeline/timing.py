@@ -41,11 +41,11 @@ def _on_its_device(request: Mapping[str, Any], asked: ValidateOptions) -> dict[s
     reference = of_model(model, Request() if asked.candidate else subjects.request_of(asked))
     candidate = subjects.candidate_of(reference, asked)
     lossy = rounding_of(candidate, reference.standard)
-    with minding_the_machine(), ExitStack() as held:
+    with minding_the_machine(), ExitStack() as opened:
         started = time.perf_counter()
-        candidate = subjects.ready_for(batch, candidate, task, asked, held)
+        candidate = subjects.ready_for(batch, candidate, task, asked, opened)
         exporting, runtime = time.perf_counter() - started, candidate.runtime
-        held.callback(runtime.close)
+        opened.callback(runtime.close)
         rows = []
         for stage in asked.checks:
             setup = Setup(batch, candidate.weights, freeze_norm=asked.freeze_norm)

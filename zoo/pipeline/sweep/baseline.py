@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from zoo.models.registry import REGISTRY, record_names
 from zoo.pipeline.jobs import Result
 from zoo.validate.core.report import FLOORED, GAPS, PASSED, show
 
@@ -27,7 +28,8 @@ def without_baseline(baseline: list[Result], results: list[Result]) -> list[str]
 
 def _is_same_job(old: Result, new: Result) -> bool:
     """A job that failed to start never learned which device `auto` stands for."""
-    if any(old[key] != new[key] for key in ("model", "precision", "executor")):
+    names = record_names(REGISTRY[new["model"]]) if new["model"] in REGISTRY else [new["model"]]
+    if old["model"] not in names or any(old[key] != new[key] for key in ("precision", "executor")):
         return False
     return bool(old["device"] == new["device"] or ((old["error"] or new["error"]) and old["job"] == new["job"]))
 

@@ -99,7 +99,8 @@ def pack(job: Job) -> tuple[Job, dict[str, bytes]]:
                 options[name] = str(inside / (path if path.exists() else locate(path)).name)
             elif name == "candidate":
                 options[name] = ship_code(value, "zoo-candidate")
-    for path in records.paths(registry.resolve(job.model).name, options.get("tolerances")):
+    names = registry.record_names(registry.resolve(job.model))
+    for path in (path for name in names for path in records.paths(name, options.get("tolerances"))):
         if path.parent != records.SHIPPED:
             shipped[f"{records.DEFAULT_FOLDER}/{path.name}"] = path.read_bytes()
     return Job(ship_code(job.model, "zoo-model"), options | {"tolerances": None}), shipped

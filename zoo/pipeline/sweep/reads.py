@@ -16,7 +16,7 @@ from typing import Any
 
 import zoo
 from zoo import checkpoints, converters, validate
-from zoo.checkpoints.digest import hash_chunks
+from zoo.checkpoints.digest import hash_files
 
 ZOO_FOLDERS = [Path(package.__path__[0]) for package in (zoo, checkpoints, converters, validate)]
 _COVERED = (sysconfig.get_path("stdlib"), *ZOO_FOLDERS, *(folder.resolve() for folder in ZOO_FOLDERS))
@@ -26,15 +26,6 @@ _WATCHED = frozenset(("open", "import", "os.listdir", "os.scandir", "ctypes.dlop
 _VARIABLE = "$"  # starts the name of an environment variable, among those of files
 
 
-def hash_files(paths: Iterable[Path]) -> str:
-    def chunks() -> Iterable[bytes]:
-        for path in paths:
-            with open(path, "rb") as file:
-                yield from iter(lambda: file.read(1 << 20), b"")
-
-    return hash_chunks(chunks())
-
-
 def state_of(name: str) -> str | None:
     """What changes when a file, a folder's files or a variable does. None for one that is not there."""
     if name.startswith(_VARIABLE):
@@ -42,8 +33,8 @@ def state_of(name: str) -> str | None:
     with suppress(OSError, ValueError):
         if (path := Path(name)).is_file():
             return hash_files([path])
-        held = ((item.name, item.stat()) for item in sorted(path.iterdir()) if item.is_file())
-        return ascii([(own, found.st_size, found.st_mtime_ns) for own, found in held])
+        files = ((item.name, item.stat()) for item in sorted(path.iterdir()) if item.is_file())
+        return ascii([(own, found.st_size, found.st_mtime_ns) for own, found in files])
     return None
 
 
@@ -51,7 +42,7 @@ class Reads:
     """For the rest of the process: Python can't take an audit hook away."""
 
     def __init__(self, given: Iterable[Path], texts: Iterable[str]) -> None:
-        """`given` are hashed elsewhere, and what is read beside them counts. `texts` may name files too."""
+        """`given` are hashed by the caller, and what is read beside them counts. `texts` may name files too."""
         self.states: dict[str, str | None] = {}  # when first read; a name starts from the working folder if it can
         self.is_complete = True  # Nobody sees what another process reads.
         self._here = Path.cwd()

@@ -14,7 +14,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from zoo.checkpoints.digest import hash_chunks, weights_digest
+from zoo.checkpoints.digest import hash_chunks, hash_files, weights_digest
 from zoo.checkpoints.huggingface.model_files import CONFIG
 from zoo.checkpoints.io import atomic
 from zoo.download import urls
@@ -24,7 +24,7 @@ from zoo.models.records import HubFile, ModelRecord
 from zoo.options import ModelOptions
 from zoo.pipeline.jobs import Job, Result
 from zoo.pipeline.sweep.files import PATH_OPTIONS, files_of
-from zoo.pipeline.sweep.reads import ZOO_FOLDERS, Reads, hash_files, state_of
+from zoo.pipeline.sweep.reads import ZOO_FOLDERS, Reads, state_of
 from zoo.validate.policy import records
 
 # They start the names of variables that choose a library's kernels.
