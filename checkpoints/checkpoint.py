@@ -15,7 +15,7 @@ from zoo.errors import BadInput
 
 @dataclass(frozen=True)
 class TorchName:
-    """A dtype or a quantization scheme held as a value, such as `torch.qint8`."""
+    """A dtype or a quantization scheme stored as a value, such as `torch.qint8`."""
 
     name: str
 
@@ -144,11 +144,6 @@ class Checkpoint(Mapping[str, Tensor]):
             return changed[tensor]
 
         return replace(self, entries={key: map_entry(key, entry, once) for key, entry in self.entries.items()})
-
-    def tied(self, groups: list[list[str]]) -> Checkpoint:
-        first = {name: self[group[0]] for group in groups for name in group}
-        entries = {key: map_entry(key, entry, first.get) for key, entry in self.entries.items()}
-        return replace(self, entries=entries)
 
     def without_prefix(self, prefix: str) -> Checkpoint:
         if not any(key.startswith(prefix) for key in self.entries):

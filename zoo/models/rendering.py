@@ -4,7 +4,6 @@ import datetime
 import json
 import re
 import resource
-import sys
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
@@ -31,7 +30,9 @@ def _rendered(template: Any, given: dict[str, Any]) -> str:
         return "(refused)"  # Many templates take no system message, or no tools.
 
 
-def _answer(request: dict[str, Any]) -> Any:
+def serve(parent: Connection) -> None:
+    resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY, _MEMORY))
+    request = json.loads(parent.recv_bytes())
     sandbox = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
@@ -43,14 +44,4 @@ def _answer(request: dict[str, Any]) -> Any:
     )
     template = sandbox.from_string(text)
     variables = sorted(meta.find_undeclared_variables(sandbox.parse(text)))
-    return [_rendered(template, given) for given in request["given"]], variables
-
-
-def serve(parent: Connection) -> None:
-    resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY, _MEMORY))
-    parent.send_bytes(json.dumps(_answer(json.loads(parent.recv_bytes()))).encode())
-
-
-if __name__ == "__main__":
-    resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY, _MEMORY))
-    json.dump(_answer(json.load(sys.stdin)), sys.stdout)
+    parent.send_bytes(json.dumps([[_rendered(template, given) for given in request["given"]], variables]).encode())
