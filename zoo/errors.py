@@ -137,7 +137,9 @@ def blaming(what: str, advice: str = "") -> Iterator[None]:
         yield
     except ZooError:
         raise
-    except Exception as error:
+    except BaseException as error:
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":  # a Rust library's failure
+            raise
         if unavailable := of_the_machine(error):
             raise type(unavailable)(f"{what}: {unavailable}") from error
         raise BadInput(f"{what}: {brief(error)}" + (f"\n{advice}" if advice else "")) from error

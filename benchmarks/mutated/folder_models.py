@@ -157,7 +157,12 @@ def save_again(name, folder, copy):
 
         return SentenceTransformer(str(folder), device="cpu").save(str(copy), create_model_card=False)
     getattr(transformers, class_name).from_pretrained(folder).save_pretrained(copy, max_shard_size="10KB")
-    transformers.AutoProcessor.from_pretrained(folder).save_pretrained(copy)
+    preprocessing_of(task, folder).save_pretrained(copy)
+
+
+def preprocessing_of(task, folder):
+    auto = transformers.AutoFeatureExtractor if task == "audio-classification" else transformers.AutoProcessor
+    return auto.from_pretrained(folder)
 
 
 @cache
@@ -195,7 +200,7 @@ def answers(name, folder):
             seen["pairs"] = pipe([{"text": text, "text_pair": texts()[1]} for text in texts()], **options)
     if pipe.tokenizer is not None:
         seen["tokens"] = tokens(pipe.tokenizer)
-    processor = type(transformers.AutoProcessor.from_pretrained(folder))
+    processor = type(preprocessing_of(task, folder))
     return seen | {"numbers of labels": pipe.model.config.label2id, "processor": processor}
 
 

@@ -96,7 +96,9 @@ def runs(model_name, seed, faulty):
         edit = mutate(folder, chance) if faulty else rewrite(model_name, source, folder, chance)
         try:
             changed = not folder_models.same(wanted, folder_models.answers(model_name, folder))
-        except Exception:
+        except KeyboardInterrupt:
+            raise
+        except BaseException:  # A panic in tokenizers is no Exception.
             changed = True
         try:
             report = zoo.validate_model(str(source), candidate=folder, device="cpu", strict=not faulty)

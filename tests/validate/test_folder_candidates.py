@@ -7,7 +7,7 @@ import pytest
 import repos
 import torch
 import transformers
-from model_folders import edit_json
+from model_folders import edit_json, read_json
 from mutated import folder_models, folders
 from safetensors.torch import load_file, save_file
 from support import failed
@@ -142,6 +142,13 @@ def test_codes_that_no_config_declares_fail():
     assert "without a quantization_config" in judged().summary
 
 
+def test_a_tokenizer_that_panics_fails():
+    copy_of("llama")
+    model = read_json("copy/tokenizer.json")["model"] | {"continuing_subword_prefix": "####"}
+    edit_json("copy/tokenizer.json", model=model)
+    assert failed(judged()) == ["weights.tokenizer"]
+
+
 def test_a_repos_code_does_not_run():
     copy_of("llama")
     Path("copy/own.py").write_text(f"open({str(Path('ran').absolute())!r}, 'w')")
@@ -150,6 +157,8 @@ def test_a_repos_code_does_not_run():
     shutil.copytree("copy", "copy/custom_generate", ignore=shutil.ignore_patterns("[!o]*"))
     Path("copy/custom_generate/own.py").rename("copy/custom_generate/generate.py")
     assert judged().passed and not Path("ran").exists()
+    Path("copy/adapter_config.json").write_text('{"peft_type": "LORA"}')
+    assert "adapter_config.json" in judged().summary
 
 
 @pytest.mark.parametrize("factor", [1, 1000])

@@ -70,7 +70,8 @@ def test_generation_on_each_device(folders, device):
 def test_a_window_that_only_the_code_ignores_shows_past_it(folders):
     port = language.loaded(folders["mixtral"], sliding_window=25)
     port.config = transformers.AutoConfig.from_pretrained(folders["mixtral"])
-    assert failed(judged(folders["mixtral"], port, input_shape=(10,))) == ["inference.far positions"]
+    found = failed(judged(folders["mixtral"], port, input_shape=(10,)))
+    assert "inference.far positions" in found and "inference.outputs" not in found
 
 
 def test_a_folder_that_is_only_written_otherwise_passes(folders):

@@ -36,7 +36,7 @@ def check(module: Any, candidate: Any, is_a_folder: bool = False, own: Any = Non
     for name in (name for name in sorted(ours.keys() & theirs.keys()) if name.endswith(_LENGTHS)):
         yield from of_the_context(file + name, ours[name] or 0, theirs[name] or 0)
     if is_a_folder and _HAS_LABELS.search(type(module).__name__):
-        wanted, found = (_labels(one, bool(reference.label2id)) for one in (reference, candidate))
+        wanted, found = (_labels(one, bool(module.config.label2id)) for one in (reference, candidate))
         yield Measurement("weights", "labels", by_key(wanted, found, file))
 
 

@@ -38,27 +38,27 @@ def check(ours: Texts, theirs: Texts) -> Iterator[Finding]:
             yield Fault("weights", "processor", why)
             return
         file = " or ".join([name for name in _FILES if name in theirs.files] or files)
-        errors |= {name: error for name, error in by_key(_settings(wanted), _settings(found), f"{file}: ").items()
-                   if error or name not in errors}  # fmt: skip
-        errors |= template_errors(ours.templates_of(wanted), theirs.templates_of(found)) if _has_its_own(ours) else {}
+        sides = _settings(wanted), _settings(found)
+        in_use = [name for name in sides[0] | sides[1] if any(side.get(name, False) is not False for side in sides)]
+        in_use.sort(key=lambda name: name not in ("class", *_SWITCHES.values()))  # Causes come first.
+        one, other = ({name: side.get(name) for name in in_use} for side in sides)
+        own = by_key(one, other, f"{file}: ")
+        errors = own | {name: error for name, error in errors.items() if error or name not in own}
+        if "chat_template.json" in ours.files:  # The tokenizer does not read this one.
+            errors |= template_errors(ours.templates_of(wanted), theirs.templates_of(found))
     yield from [Measurement("weights", "processor", errors)] * bool(errors)
-
-
-def _has_its_own(side: Texts) -> bool:
-    """A chat template that the tokenizer does not share."""
-    return "chat_template.json" in side.files
 
 
 def _settings(processor: Any) -> dict[str, Any]:
     """As they are after loading, with the class's defaults. The parts of a joint processor have their own loaders."""
     classes = type(processor).__mro__
-    read, settings = read_by(classes), {"class": type(processor).__name__}
-    for name in sorted({*vars(processor), *(name for kind in classes for name in vars(kind))} & read):
+    settings: dict[str, Any] = {"class": type(processor).__name__}
+    for name in sorted({*vars(processor), *(name for kind in classes for name in vars(kind))} & read_by(classes)):
         if name.startswith("_") or name.endswith(_NAMES) or isinstance(getattr(classes[0], name, None), property):
             continue
-        value = getattr(processor, name, None)
+        value: Any = getattr(processor, name, None)
         value = dict(value) if type(value).__name__ == "SizeDict" else value
         is_off = name in _SWITCHES and getattr(processor, _SWITCHES[name], True) is False
-        if isinstance(value, int | float | str | list | tuple | dict) and value is not False and not is_off:
-            settings[name] = value  # type: ignore[assignment]
+        if isinstance(value, int | float | str | list | tuple | dict) and not is_off:
+            settings[name] = value
     return settings

@@ -132,11 +132,11 @@ def _as_written(ours: Texts, theirs: Texts, texts: dict[str, str], may_be_rebuil
     if built and may_be_rebuilt:
         steps = [json.loads(one.to_str()) for one in (built, theirs.as_written)]
         meant = unlimited(built) if all(steps[0][name] == steps[1][name] for name in _STEPS) else meant
-    calls = {f"ids of {name}": partial(_bare_ids, text) for name, text in texts.items()}
-    return {
-        f"{name}, by tokenizer.json": _of_both(call, meant, theirs.as_written)
-        for name, call in [*calls.items(), ("a pair of texts", _there_and_back)]
+    calls: dict[str, Callable[[Any], Any]] = {
+        f"ids of {name}": partial(_bare_ids, text) for name, text in texts.items()
     }
+    calls["a pair of texts"] = _there_and_back
+    return {f"{name}, by tokenizer.json": _of_both(call, meant, theirs.as_written) for name, call in calls.items()}
 
 
 def _bare_ids(text: str, core: Any) -> Any:

@@ -1,14 +1,13 @@
 """How a model's files turn text into tokens: its tokenizer, its special tokens and its chat template."""
 
 import json
-import subprocess
-import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from zoo.child import Child, Ended
 from zoo.errors import BadInput, Unavailable, blaming, install_hint
 from zoo.models.companions import companion_files
 from zoo.models.records import ModelRecord
@@ -86,13 +85,12 @@ class ChatTemplate:
     def rendered(self, chats: list[dict[str, Any]]) -> Rendered:
         """Each with a prompt for the answer and without. A template is code, so it gets a process and a sandbox."""
         given = [self.tokens | chat | {"add_generation_prompt": asks} for chat in chats for asks in (True, False)]
-        command = [sys.executable, "-P", str(Path(__file__).with_name("rendering.py"))]
         try:
-            request = json.dumps({"template": self.text, "given": given})
-            done = subprocess.run(command, input=request, capture_output=True, text=True, timeout=_RENDERING_SECONDS)
-        except subprocess.TimeoutExpired:
+            with Child("zoo.models.rendering:serve") as child:
+                child.send(json.dumps({"template": self.text, "given": given}).encode())
+                texts, variables = json.loads(child.receive(_RENDERING_SECONDS))
+        except TimeoutError:
             raise BadInput(f"it does not end within {_RENDERING_SECONDS} seconds") from None
-        if done.returncode:
-            raise BadInput(f"it can't be rendered: {done.stderr.strip().rpartition(chr(10))[2][:200]}")
-        texts, variables = json.loads(done.stdout)
+        except Ended as ended:
+            raise BadInput(f"it can't be rendered: {ended.log[-1][:200] if ended.log else ended}") from None
         return Rendered(texts, set(variables))

@@ -23,7 +23,6 @@ from zoo.models.stored import type_as_stored
 from zoo.models.stored_types import in_stored_types
 from zoo.models.texts import Texts
 from zoo.models.torch_state import from_state_dict
-from zoo.options import STORED
 from zoo.validate.backends import onnx, weights
 from zoo.validate.backends.module.opening import of_port
 from zoo.validate.core.findings import Fault, Finding, Gap, Note
@@ -47,6 +46,7 @@ def of_source(source: Source, request: Request, reference: Subject) -> Subject:
             raise BadInput(f"it has no {model_files.CONFIG}")
     with _nobody_can_load(f"{model_files.CONFIG}: "):
         config = transformers_models.config_of(record, type(model.module.config))
+    config.use_cache = getattr(model.module.config, "use_cache", False)  # so that both return the same outputs
     if graphs := _graphs_in(source):
         subject = onnx.open_subject(graphs, request, reference)
     elif request.key or request.map_file:
@@ -56,7 +56,7 @@ def of_source(source: Source, request: Request, reference: Subject) -> Subject:
         subject, own = _loaded(folder, config, request, reference)
     checks = [partial(settings.check, model.module, config, True, own)]
     checks += [partial(tokenizer.check, model, theirs, own is not None)]
-    checks += [partial(generation.check, model, theirs, config), partial(_beside_the_library, folder, config)]
+    checks += [partial(generation.check, model, theirs, config), partial(_beside_the_library, theirs, config)]
     if model.record.library == "hf":
         checks += [partial(processor.check, ours, theirs), partial(sentences.check, ours, theirs)]
     return replace(subject, label=label).checked_by(*checks)
@@ -85,7 +85,7 @@ def _loaded(folder: Path, config: Any, request: Request, reference: Subject) -> 
             stored = subject.stored
         else:
             stored = weights.stored_of(in_stored_types(from_state_dict(own.state_dict()), floats), reference)
-        port = of_port(reference, own, replace(request, precision="fp32") if request.precision == STORED else request)
+        port = of_port(reference, own, request)
         saved, made = own.state_dict().keys(), port.stored or ()
         rounded = [one for one in made if one.is_lossy and one.name not in saved]  # as Gemma's scale of embeddings is
         stored = (*(stored or ()), *rounded) if saved == module.state_dict().keys() else made
@@ -113,6 +113,8 @@ def _weights_in(folder: Path) -> Checkpoint:
     with _nobody_can_load():
         if not (names := model_files.main_weights([path.name for path in folder.iterdir()])):
             raise BadInput(f"it has no {model_files.WEIGHTS} or pytorch_model.bin, nor an index of their shards")
+        if (folder / "adapter_config.json").exists():  # peft imports modules that this file names.
+            raise BadInput("it would put the adapter of adapter_config.json on top of the weights. Merge or remove it")
         return open_path(folder / min(names))
 
 
@@ -121,12 +123,13 @@ def _nobody_can_load(file: str = "") -> Iterator[None]:
     try:
         yield
     except BadInput as error:
-        raise Mismatch(f"from_pretrained can't load this folder: {file}{error}") from error
+        raise Mismatch(f"from_pretrained can't load this folder: {file}{error}".rstrip(".")) from error
 
 
 def _module(folder: Path, config: Any, file: Checkpoint, coded: list[str], module: Any) -> tuple[Any, list[str]]:
     """With the tensors that it has no use for. Raises Mismatch, with the settings that may be the cause."""
-    is_quantized = any(getattr(config, name, None) for name in ("quantization_config", "quantization"))
+    parts = config, *(getattr(config, name, None) for name in config.sub_configs)
+    is_quantized = any(getattr(part, name, None) for part in parts for name in ("quantization_config", "quantization"))
     try:
         if coded and not is_quantized:
             raise BadInput(f"it would take the codes of {listing(coded, 2)} for weights, without a quantization_config")
@@ -165,12 +168,15 @@ def _class_for(config: Any, module: Any) -> Any:
     raise BadInput("it is another kind of model")
 
 
-def _beside_the_library(folder: Path, config: Any) -> Iterator[Finding]:
+def _beside_the_library(side: Texts, config: Any) -> Iterator[Finding]:
     scheme = getattr(config, "quantization_config", None) or {}
     rounds = any(group.get("input_activations") for group in scheme.get("config_groups", {}).values())
     if rounds or scheme.get("activation_scheme") or scheme.get("load_in_8bit") or scheme.get("kv_cache_scheme"):
         why = "the folder's weights are decoded and run in float, without its library's kernels"
         yield Gap.whole("the rounding of activations", why)
-    for path in (folder / model_files.CONFIG, folder / model_files.GENERATION_CONFIG):
-        if path.is_file() and path.read_bytes().startswith(codecs.BOM_UTF8):
+    for key, value in settings.flattened(side.settings(model_files.CONFIG) or {}):
+        if key.endswith("_implementation") and isinstance(value, str) and value not in ("eager", "sdpa"):
+            yield Gap.of("kernels", [value], f"config.json names them in {key}, and they may be a repo's code")
+    for path in map(side.files.get, (model_files.CONFIG, model_files.GENERATION_CONFIG)):
+        if path and path.read_bytes().startswith(codecs.BOM_UTF8):
             yield Note(f"{path.name} starts with a byte order mark. zoo reads past it, and transformers does not")

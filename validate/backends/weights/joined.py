@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from zoo.checkpoints.encodings.base import Encoding
+from zoo.checkpoints.tensor import Encoding
 from zoo.validate.core.stored import Weight
 
 _KEY = 8  # values, by which a piece is looked up
@@ -36,9 +36,9 @@ def with_encodings(loaded: Sequence[Weight], saved: Sequence[Weight]) -> Iterato
     for piece in (piece for piece in saved if piece.values.numel()):
         by_start[_start(piece.values.flatten())].append(piece)
     for weight in loaded:
-        rest, pieces = weight.values.flatten(), []
-        while piece := next((one for one in by_start.get(_start(rest), ()) if _begins(rest, one.values)), None):
-            rest, pieces = rest[piece.values.numel() :], [*pieces, piece]
+        rest, pieces = weight.values.flatten(), list[Weight]()
+        while found := next((one for one in by_start.get(_start(rest), ()) if _begins(rest, one.values)), None):
+            rest, pieces = rest[found.values.numel() :], [*pieces, found]
         coded = [piece.encoding for piece in pieces if piece.encoding.quantized]
         if len(rest) or not coded:
             yield weight
