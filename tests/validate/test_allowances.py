@@ -305,6 +305,14 @@ def one_channel_cancels(faulty):
     return judge(with_sizes(1e-3), with_sizes(1.05e-3 if faulty else 1e-3))
 
 
+@case("tied outputs")
+def order_of_close_scores(faulty):
+    def ordering(by):
+        return Net(lambda self, x: (scores := self.net(x), (scores + by * torch.arange(4)).flatten().argsort()))
+
+    return judge(ordering(0), ordering(1e-3 * faulty), nets.noise(2000, 12))
+
+
 def with_gradient(module, name, change, faulty):
     port = copy.deepcopy(module)
     if faulty:

@@ -4,6 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
+import torch
+
 from zoo.validate.core import metrics
 from zoo.validate.core.findings import Finding, Gap
 from zoo.validate.core.runtime import Observation, Tensors
@@ -44,7 +46,9 @@ def check(trial: Trial) -> Iterator[Finding]:
 def _errors(trial: Trial, run: Observation, reference: Observation) -> Tensors:
     found, exact = deviations.outputs_that_count(run, reference, trial.paired(run, reference), trial.kept)
     errors: Tensors = {}
+    smallest = torch.finfo(torch.float16 if trial.runtime.arithmetic == "fp16" else torch.float32).tiny
     for name, held in exact.items():
         if held.is_floating_point() and held.ndim > 1 and name in found and found[name].shape == held.shape:
-            errors |= {f"{name}, axis {axis}": part for axis, part in metrics.part_errors(found[name], held).items()}
+            parts = metrics.part_errors(found[name], held, smallest)
+            errors |= {f"{name}, axis {axis}": part for axis, part in parts.items()}
     return errors

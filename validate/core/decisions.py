@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from zoo.validate.core.ties import Ties
+
 _FIXED_KINKS = {
     **dict.fromkeys(("relu", "leaky_relu", "prelu", "rrelu", "elu", "selu", "abs"), (0,)),
     "relu6": (0, 6),
@@ -71,6 +73,7 @@ class Recorder:
     def __init__(self) -> None:
         self.scope = ""
         self.made: list[Decision] = []
+        self.ties: Ties | None = None
 
     def decide(self, name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         for kink in kinks(name, args, kwargs):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from zoo.tasks.figures import Figure
 from zoo.validate.core.report import Check
@@ -52,6 +52,7 @@ class Measurement:
     hint: str | None = None  # what a failure means
     on_the_cpu: tuple[float, float] | None = None  # of a GPU run: the CPU's error, and the distance between the two
     positions: Sequence[tuple[str, int, float]] = ()  # a tensor, a position in its text, and the error there
+    trials: Mapping[str, Any] = field(default_factory=dict)  # of a probe: the one that each error is from
 
 
 @dataclass(frozen=True)

@@ -111,8 +111,11 @@ def masks_in(values: torch.Tensor) -> torch.Tensor | None:
     return masked if masked.any() else None
 
 
-def part_errors(value: torch.Tensor, reference: torch.Tensor) -> dict[int, torch.Tensor]:
-    """By axis, the relative L2 error of each sample, token and channel. A part with too few values has none."""
+def part_errors(value: torch.Tensor, reference: torch.Tensor, smallest: float) -> dict[int, torch.Tensor]:
+    """By axis, the relative L2 error of each sample, token and channel. A part with too few values has none.
+
+    `smallest` is the least value that the arithmetic holds in full precision, and so the least scale.
+    """
     masked, axes = masks_in(reference), sorted({0, 1, reference.ndim - 1})
     sums = {axis: torch.zeros(3, reference.shape[axis], dtype=torch.float64) for axis in axes}
     rows = max(_BLOCK * 8 // max(reference[:1].numel(), 1), 1)
@@ -124,7 +127,9 @@ def part_errors(value: torch.Tensor, reference: torch.Tensor) -> dict[int, torch
             summed = terms.sum([other + 1 for other in range(reference.ndim) if other != axis])
             sums[axis][:, part if axis == 0 else slice(None)] += summed
     return {
-        axis: (noise / energy).sqrt_().where((count >= _LEAST_PART) & (energy > _SMALLEST_SCALE**2), 0.0)
+        axis: (noise / energy.maximum(count * smallest**2))
+        .sqrt_()
+        .where((count >= _LEAST_PART) & (energy > _SMALLEST_SCALE**2), 0.0)
         for axis, (noise, energy, count) in sums.items()
     }
 

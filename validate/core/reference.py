@@ -9,6 +9,7 @@ from zoo.validate.core.decisions import Decision
 from zoo.validate.core.origins import Survey
 from zoo.validate.core.report import LayerResult
 from zoo.validate.core.runtime import Observation, Runtime, Setup, Tensors
+from zoo.validate.core.ties import Ties
 
 
 class Following(NamedTuple):
@@ -17,6 +18,7 @@ class Following(NamedTuple):
     decisions: Sequence[list[Decision]] = ()  # for each replica
     flip: float = 0.0  # how far from a tie one is followed
     replicas: int = 1
+    ties: Ties | None = None
     channels_last: bool = False
 
 

@@ -108,6 +108,7 @@ class Report:
     task: str | None = None
     quality: list[Figure] = field(default_factory=list)  # of a lossy candidate, in the task's terms
     positions: list[PositionResult] = field(default_factory=list)
+    probes: list[str] = field(default_factory=list)  # those that ran
     why_on_the_cpu: str | None = None  # where --device auto chose it
 
     @property

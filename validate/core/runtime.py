@@ -34,6 +34,8 @@ class Setup:
     steps_done: int = 0
     freeze_norm: bool = False
     seed: int = 0
+    earlier: Batch | None = None  # for a call or a step that comes first, on the same object
+    marks_dropout: bool = False  # It runs in training mode, and each dropout scales its values by its rate.
 
     @property
     def stage(self) -> str:
@@ -64,6 +66,8 @@ class Observation:
     open_ties: list[str] = field(default_factory=list)
     unequal_replicas: list[str] = field(default_factory=list)
     kept: torch.Tensor | None = None  # the positions that a torch encoder inside the model was told are no padding
+    changed_inputs: list[str] = field(default_factory=list)
+    draws: list[tuple[str, float | None]] = field(default_factory=list)  # with marks: each random operator and its rate
 
     def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         yield from (self.outputs | self.loss).items()
@@ -81,6 +85,14 @@ class Watch:
     calls: list[Any] = field(default_factory=list)
     judged: list[LayerResult] | None = None  # in place of calls, from the machine that made a saved run
     channels_last: bool = False  # a layer was seen working in that layout
+
+
+class Probed(NamedTuple):
+    probe: str
+    label: str
+    batch: Batch
+    earlier: Batch | None
+    run: Observation
 
 
 class Profile(NamedTuple):
@@ -112,6 +124,8 @@ class Runtime(ABC):
     replicas = 1
     channels_last = False
     can_repeat = True
+    takes_probes = takes_other_shapes = takes_any_batch_size = True
+    sees_layouts = shows_dropout = False
     could_run_any_stage = False  # A stage that it lacks was only left out.
     longest_text: int | None = None  # in tokens, where it says that it is the model only up to there
     is_baseline = False  # It is plain torch on the CPU, so on the reference's code it shows what rounding costs.
@@ -156,6 +170,14 @@ class Runtime(ABC):
     def why_not(self, stage: str) -> str | None:
         """Why a stage can't be run, if it can't."""
         return "this runtime has no backward pass" if stage == "training" else None
+
+    def size_bounds(self, setup: Setup) -> set[tuple[int, int]]:
+        """Each size that its code compares with a number, and that number."""
+        return set()
+
+    def saved_probes(self, name: str, setup: Setup) -> list[tuple[str, Setup]]:
+        """For one that can't run again: the variations that it has run."""
+        return []
 
     def nudged(self, setup: Setup, tensors: Tensors) -> Observation:
         """A run with other values for some of its tensors, which go by its own names."""

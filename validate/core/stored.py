@@ -7,10 +7,9 @@ from dataclasses import dataclass
 import torch
 
 from zoo.checkpoints.checkpoint import Checkpoint
-from zoo.checkpoints.encodings.base import Encoding
 from zoo.checkpoints.encodings.table import decode
 from zoo.checkpoints.huggingface.configs import QUANTIZATION
-from zoo.checkpoints.tensor import Tensor
+from zoo.checkpoints.tensor import Encoding, Tensor
 from zoo.models.matching import COUNTER
 from zoo.models.torch_state import from_torch, to_torch
 from zoo.validate.core.runtime import widened

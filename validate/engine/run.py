@@ -12,6 +12,8 @@ from zoo.validate.engine.verdict import Verdict, judge
 from zoo.validate.measure.case import Case
 from zoo.validate.measure.trial import Trial
 from zoo.validate.policy.judge import Judged, Policy
+from zoo.validate.policy.limits import GENERATION
+from zoo.validate.probes.table import PROBES
 from zoo.validate.weights.comparison import compare
 
 _ONLY_IN_FLOAT = ("update", "optimizer state", "equal replicas", "stable loss", "step")
@@ -94,6 +96,8 @@ def _filled_in(report: Report, case: Case, judged: list[Judged], verdicts: list[
         for finding, rows, limits, _ in judged
         for where, position, error in (finding.positions if isinstance(finding, Measurement) else ())
     ]
+    names = (row.name.removeprefix(FLOAT_COPY) for row in report.checks if row.compared)
+    report.probes = list(dict.fromkeys(name for name in names if name in (*PROBES, *GENERATION)))
     report.steps = [step for verdict in verdicts for step in verdict.steps]
     culprits = (culprit.of_weights(report.checks), *(verdict.culprit for verdict in verdicts))
     report.culprit = next(filter(None, culprits), None)

@@ -1,21 +1,23 @@
 """Puts one trial through every check and probe, and explains a failure."""
 
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 
 from zoo.progress import progress
 from zoo.validate.checks import table
 from zoo.validate.core.findings import Fault, Gap, Item, Measurement
 from zoo.validate.core.report import WHOLE_MODEL, Check, LayerResult, StepResult
-from zoo.validate.core.runtime import Observation, RunFailed, Watch
+from zoo.validate.core.runtime import Observation, Probed, RunFailed, Watch
 from zoo.validate.engine import culprit
 from zoo.validate.measure import deviations
 from zoo.validate.measure.trial import Trial
 from zoo.validate.policy import libraries
 from zoo.validate.policy.judge import Judged, Policy
+from zoo.validate.policy.limits import OTHER_STEPS
 from zoo.validate.policy.records import Lost, Place
-from zoo.validate.probes.table import PROBES
+from zoo.validate.probes.table import probed
+from zoo.validate.probes.training import DROPOUT
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Verdict:
     steps: list[StepResult] = field(default_factory=list)
     run: Observation | None = None  # None where it did not finish
     watch: Watch | None = None  # with its layers judged, for a saved run
+    probes: list[Probed] = field(default_factory=list)  # for a saved run
     library_losses: dict[Place, Lost] = field(default_factory=dict)
     without_library: "Verdict | None" = None
 
@@ -46,9 +49,18 @@ def judge(trial: Trial, policy: Policy) -> Verdict:
     if verdict.failed and verdict.run:
         verdict = _apart_from_the_library(trial, policy, verdict)
     if verdict.failed and verdict.run:
-        verdict = replace(verdict, culprit=_culprit(trial, verdict), repeatable=_repeats(trial))
+        verdict = replace(verdict, culprit=_culprit(trial, policy, verdict), repeatable=_repeats(trial))
     # Evidence that nobody asked for would keep all the trial's runs in memory.
-    return replace(verdict, judged=list(map(_without_evidence, verdict.judged)))
+    probes = list(_to_save(verdict)) if trial.case.plan.is_saved else []
+    return replace(verdict, judged=list(map(_without_evidence, verdict.judged)), probes=probes)
+
+
+def _to_save(verdict: Verdict) -> Iterator[Probed]:
+    for found in (one.finding for one in verdict.judged if isinstance(one.finding, Measurement)):
+        for key, other in found.trials.items() if found.name not in OTHER_STEPS else ():  # Gradients are too large.
+            with suppress(RunFailed):
+                run = replace(other.run, decisions=other.decisions, kept=other.kept)
+                yield Probed(found.name, key.rpartition(": ")[0], other.setup.batch, other.setup.earlier, run)
 
 
 def _checked(trial: Trial, policy: Policy) -> Verdict:
@@ -62,8 +74,10 @@ def _checked(trial: Trial, policy: Policy) -> Verdict:
     if trial.stage == "training" and not trial.reference.gradients:
         gap = Gap.of_check("training", "step", "no output of the model has a gradient", applies=False)
         return Verdict([policy.judge(gap)], run=run, watch=watch)
-    checks = [*table.OF_A_TRIAL, *PROBES * trial.case.plan.probes]
-    judged = [policy.judge(finding) for check in checks for finding in check(trial)]
+    judged = [policy.judge(finding) for check in table.OF_A_TRIAL for finding in check(trial)]
+    has_failed = any(row.fails and row.name == "outputs" for one in judged for row in one.rows)
+    with progress("probing"):
+        judged += map(policy.judge, probed(trial, has_failed))
     return Verdict(judged, trial.produced, _with_limits(trial, trial.layers.results, judged), run=run, watch=watch)
 
 
@@ -79,7 +93,7 @@ def _with_limits(trial: Trial, layers: list[LayerResult], judged: Sequence[Judge
 
 def _without_evidence(judged: Judged) -> Judged:
     found = judged.finding
-    return judged._replace(finding=replace(found, evidence={})) if isinstance(found, Measurement) else judged
+    return judged._replace(finding=replace(found, evidence={}, trials={})) if isinstance(found, Measurement) else judged
 
 
 def _apart_from_the_library(trial: Trial, policy: Policy, verdict: Verdict) -> Verdict:
@@ -98,11 +112,22 @@ def _apart_from_the_library(trial: Trial, policy: Policy, verdict: Verdict) -> V
 
 
 @progress("looking for the layer where it starts")
-def _culprit(trial: Trial, verdict: Verdict) -> str | None:
+def _culprit(trial: Trial, policy: Policy, verdict: Verdict) -> str | None:
     if not verdict.without_library:
-        return culprit.of_trial(trial, verdict.rows)
+        found = culprit.of_trial(trial, verdict.rows)
+        for other in () if found else _failed_probes(verdict):
+            case = replace(other.case, plan=replace(other.case.plan, probes=(), expected=None))
+            again = _checked(other := replace(other, case=case, is_watched=True), policy)
+            return again.culprit or (culprit.of_trial(other, again.rows) if again.run else None)
+        return found
     failures = [row.failures[0] for row in verdict.rows if row.name == "layers" and row.failures]
     return failures[0].partition(": ")[0] if failures else None
+
+
+def _failed_probes(verdict: Verdict) -> Iterator[Trial]:
+    for finding, rows, *_ in verdict.judged:
+        if isinstance(finding, Measurement) and rows[0].fails and finding.name != DROPOUT:  # It has no layers.
+            yield from (finding.trials[key] for key in rows[0].failures if key in finding.trials)
 
 
 def _repeats(trial: Trial) -> bool | None:

@@ -29,8 +29,8 @@ class Plan:
     outputs: tuple[str, ...] = ()  # Only these are judged.
     exact: str | None = None  # the algorithms of an eager run whose bits the candidate must have
     expected: Mapping[str, torch.Tensor] | None = None  # outputs, by the model's names or as FIRST_OUTPUT
-    keeps_updates: bool = False  # for a saved run
-    probes: bool = True
+    is_saved: bool = False
+    probes: tuple[str, ...] | None = None  # Only these are run.
     rounding: str | None = None  # that the candidate is known to have, whatever its types show
 
 
@@ -88,7 +88,7 @@ class Case:
     def on(self, batch: Batch) -> "Case":
         """Another batch for a candidate that has been judged: only its outputs there are left to check."""
         candidate = replace(self.candidate, stored=None, checks=())
-        return replace(self, batch=batch, candidate=candidate, plan=replace(self.plan, probes=False, rounding=None))
+        return replace(self, batch=batch, candidate=candidate, plan=replace(self.plan, probes=(), rounding=None))
 
     def paired(self, runtime: Runtime, weights: Tensors) -> Paired:
         """Its outputs in inference, with those of the original."""

@@ -125,6 +125,22 @@ def gradients(found: Tensors, reference: Tensors, weights: Tensors, allowances: 
     return errors
 
 
+def state_errors(run: Observation, reference: Observation, start: Tensors, reference_start: Tensors) -> Errors:
+    """Of the buffers that both have, and that either changed in inference. A cache may have a size of its own."""
+
+    def has_changed(side: Observation, before: Tensors, name: str) -> bool:
+        return name in before and not metrics.same_bits(
+            widened(before[name]).to(side.buffers[name].dtype), side.buffers[name]
+        )
+
+    return {
+        f"{name} afterwards": metrics.error_beside_masks(run.buffers[name], exact)
+        for name, exact in reference.buffers.items()
+        if name in run.buffers and run.buffers[name].shape == exact.shape
+        if has_changed(run, start, name) or has_changed(reference, reference_start, name)
+    }
+
+
 def _buffer_errors(buffers: Tensors, reference: Tensors, start: Tensors, reference_start: Tensors) -> Errors:
     scales, errors = metrics.largest_by_module(reference), {}
     for name, exact in reference.items():

@@ -17,6 +17,7 @@ from zoo.validate.core.outputs import Selection
 from zoo.validate.core.runtime import Runtime, Setup, Tensors
 
 Outputs = Callable[[Batch], Tensors]
+_DECISIONS = (torch.bool, torch.int32, torch.int64)  # The scores behind them have a ratio, and they have none.
 _MOST_VALUES = 1 << 22  # of an output that are widened at a time
 
 
@@ -38,12 +39,14 @@ def measure(
         for piece in pieces:
             wanted = original(piece)
             paired = selection.paired(candidate(piece), wanted, piece)
+            has_floats = any(paired.exact[name].is_floating_point() for name in paired.counted)
             for name in paired.counted:
                 value, exact = paired.found.get(name), paired.exact[name]
                 if value is None or value.shape != exact.shape:
                     why = paired.why_missing.get(name) or getattr(metrics.error(value, exact), "reason", None)
                     raise Misfit(f"{name}: {why}")
-                energies[name] += _signal_and_noise(name, value, exact, piece)
+                if exact.dtype not in _DECISIONS or not has_floats:
+                    energies[name] += _signal_and_noise(name, value, exact, piece)
             if rounding and paired.counted:
                 sides = ({name: side[name] for name in paired.counted} for side in (paired.found, paired.exact))
                 for name, values in selection.task.scores(next(sides), next(sides), piece).items():

@@ -16,12 +16,14 @@ from zoo.validate.core.outputs import Paired
 from zoo.validate.core.reference import Following, Layers
 from zoo.validate.core.report import WHOLE_MODEL
 from zoo.validate.core.runtime import Observation, Runtime, Setup, Tensors, Watch
+from zoo.validate.core.ties import Ties
 from zoo.validate.devices.accelerators import is_gpu
 from zoo.validate.measure import deviations
 from zoo.validate.measure.case import Case
 from zoo.validate.policy import limits
+from zoo.validate.policy.allowances import TIED_OUTPUTS
 
-FAINT = "output for a faint input"
+FAINT = "output for a faint or loud input"
 Distance = Callable[[Observation, Observation], Size]  # of a run from one that stands for the reference
 Evidences = dict[Evidence, Size | Callable[[], Size]]
 
@@ -33,6 +35,7 @@ class Trial:
     setup: Setup  # the runtime's
     weights: Tensors  # the reference's
     is_float_copy: bool = False  # of a candidate that is also run in its own arithmetic
+    is_watched: bool = True
 
     @property
     def stage(self) -> str:
@@ -56,7 +59,8 @@ class Trial:
 
     @cached_property
     def watch(self) -> Watch | None:
-        return self.runtime.watch(self.setup, () if self.runtime.why_no_layers else self.case.reference.layers)
+        layers = () if self.runtime.why_no_layers or self.setup.marks_dropout else self.case.reference.layers
+        return self.runtime.watch(self.setup, layers) if self.is_watched else None
 
     @property
     def run(self) -> Observation:
@@ -72,7 +76,7 @@ class Trial:
         """The weights after the step are as large as the model, so they go once they are judged."""
         _, plan = self.layers, self.case.plan
         run = self.runtime.run(self.setup)
-        is_needed = plan.steps > 1 or plan.keeps_updates or plan.exact or self.runtime.replicas > 1
+        is_needed = plan.steps > 1 or plan.is_saved or plan.exact or self.runtime.replicas > 1
         return run if is_needed else replace(run, updated={}, optimizer_state={}), deviations.updates(run, self.setup)
 
     @cached_property
@@ -139,7 +143,10 @@ class Trial:
         """In a lower precision the input of a decision has drifted, so a flip there says nothing by its distance."""
         flip = math.inf if self.is_coarse else self.bounds("decisions").least
         channels_last = self.runtime.channels_last or bool(self.watch and self.watch.channels_last)
-        return Following(self.decisions, flip, self.runtime.replicas, channels_last)
+        decided = [held for held in self.run.outputs.values() if not (held.is_floating_point() or held.is_complex())]
+        margin = TIED_OUTPUTS[self.runtime.arithmetic]
+        ties = Ties(decided, margin) if decided and self.runtime.replicas == 1 else None
+        return Following(self.decisions, flip, self.runtime.replicas, ties, channels_last)
 
     @cached_property
     def reference(self) -> Observation:

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from zoo.tasks.figures import TOP1
 from zoo.validate.core.findings import Evidence
-from zoo.validate.policy.limits import END_TO_END, GENERATION, SNR
+from zoo.validate.policy.limits import END_TO_END, GENERATION, OTHER_BATCHES, OTHER_STEPS, SNR
 
 _FLOATS = ("fp32", "tf32", "fp16", "bf16")
-_OF_OUTPUTS = ("outputs", "outputs by part", "expected", "watched run", *GENERATION)
-_OF_A_RUN = (*dict.fromkeys((*END_TO_END, *_OF_OUTPUTS)), "unwatched gradients")
+_OF_OUTPUTS = ("outputs", "outputs by part", "expected", "watched run", *GENERATION, *OTHER_BATCHES, "dropout")
+_OF_A_RUN = (*dict.fromkeys((*END_TO_END, *_OF_OUTPUTS)), "unwatched gradients", *OTHER_STEPS)
 _WEIGHTS = ("tensors",)
 
 
@@ -51,6 +51,7 @@ MUCH_FURTHER_DB, MOST_ROWS, SOME_ROWS = 12, 0.5, 0.25
 # Of runs.
 OWN_SCALE, NEIGHBOURS_SCALE = 0.1, 0.01
 WEIGHT_EPSILONS = 1.5
+TIED_OUTPUTS = {"fp32": 1e-4, "tf32": 5e-3, "fp16": 5e-3, "bf16": 3e-2, "int8": 3e-2}  # of the largest score
 TIE_MARGINS, LEAST_AGREEMENT = (0.3, 0.3, 0.17, 0.03), 0.5  # by rounding: 3 times the noise at its floor in decibels
 CONVINCING, LEAST_SNR_DB = 0.95, 0.0
 
@@ -172,7 +173,7 @@ ALLOWANCES = [
     ),
     Allowance(
         "unseen ties",
-        ("gradients", "unwatched gradients"),
+        ("gradients", "unwatched gradients", *OTHER_STEPS),
         "A ReLU or a max pool of the reference is near a tie that the run did not show",
         Evidence.UNSEEN_TIES,
         beside_a_record=True,
@@ -202,6 +203,13 @@ ALLOWANCES = [
         ("outputs by part",),
         "Its baseline error is past a tenth of the ceiling",
         bound="That part is left to the check of the whole",
+    ),
+    Allowance(
+        "tied outputs",
+        _OF_OUTPUTS,
+        "The reference's own scores behind an argmax, an order, a comparison or a rounding that the model returns",
+        bound="; ".join(f"{TIED_OUTPUTS[name]:.0e}".replace("e-0", "e-") for name in ("fp32", "fp16", "bf16"))
+        + " of the largest score from a tie",
     ),
     Allowance(
         "zero gradients",

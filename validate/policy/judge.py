@@ -123,7 +123,9 @@ class Policy:
         if row.failures:
             is_certain = found.arithmetic != "int8" or not math.isfinite(errors[worst])
             row.status, row.reason = (
-                (FAILED, row.reason or found.hint) if is_certain else (INCONCLUSIVE, _NO_FLOAT_COPY)
+                (FAILED, "; ".join(filter(None, (row.reason, found.hint))) or None)
+                if is_certain
+                else (INCONCLUSIVE, _NO_FLOAT_COPY)
             )
         elif not found.has_a_closer_check and any(one and one.needs_a_closer_check for one in needed):
             row.status, row.reason, row.limit_source = INCONCLUSIVE, _NO_CLOSER_CHECK, "ceiling"

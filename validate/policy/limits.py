@@ -31,6 +31,8 @@ def _always(value: float) -> Values:
 _VALUES = (1e-5, 5e-3, 3e-2, 1e-5), (1e-3, 5e-2, 2e-1, 2.5e-1)
 _GRADIENTS = (1e-4, 2e-2, 1e-1, 1e-1), (2e-2, 2e-1, 7e-1, 7e-1)
 GENERATION = ("cached decoding", "left padding", "far positions")
+OTHER_BATCHES = ("second call", "batch sizes", "other sizes", "varied inputs", "large inputs", "strided inputs")
+OTHER_STEPS = ("second step", "strided step")
 END_TO_END = ("outputs", "loss", "gradients", "buffers")  # those that a record holds
 LIMITS = [
     Limit(("tensors", "tied copies", "extra state"), _always(1e-6)),
@@ -39,10 +41,11 @@ LIMITS = [
     Limit(("outputs", "expected"), *_VALUES, "outputs"),
     Limit(("loss",), *_VALUES, "loss"),
     Limit(("buffers",), *_VALUES, "buffers"),
-    Limit(GENERATION, *_VALUES),
+    Limit((*GENERATION, *OTHER_BATCHES, "dropout"), *_VALUES),
     Limit(("watched run",), (2e-5, 1e-2, 6e-2, 6e-2), (2e-3, 1e-1, 4e-1, 4e-1)),  # Either run may be off.
     Limit(("outputs by part",), (1e-4, 5e-2, 3e-1, 1e-4), (1e-2, 5e-1, 5e-1, 5e-1)),  # the worst of many
     Limit(("gradients", "unwatched gradients"), *_GRADIENTS, "gradients"),
+    Limit(OTHER_STEPS, *_GRADIENTS),
     Limit(("layers",), (2e-5, 4e-3, 3e-2, 3e-2)),
     Limit(("layer gradients",), (3e-4, 2e-2, 1e-1, 1e-1)),
     Limit(("decisions",), (1e-3, 0.25, 2.0, 2.0)),  # in standard deviations of their input
@@ -75,6 +78,7 @@ SNR = "signal to noise"
 FLOORS = {
     SNR: Floor("min_snr", (20.0, 20.0, 25.0, 40.0)),
     figures.TOP1: Floor("min_agreement", (0.5, 0.9, 0.95, 0.99)),
+    figures.RANKING: Floor("min_agreement", (0.8, 0.9, 0.95, 0.99)),
     figures.COSINE: Floor("min_cosine", (0.9, 0.98, 0.998, 0.9999)),
     figures.KL: Floor("max_kl", (0.5, 0.1, 0.05, 0.002)),
     figures.BOXES: Floor("min_agreement", (0.5, 0.8, 0.8, 0.9)),

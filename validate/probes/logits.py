@@ -11,9 +11,10 @@ from zoo.models.batch import Batch
 from zoo.tasks.decoding import positions_in
 from zoo.validate.core import metrics
 from zoo.validate.core.decisions import ANY, Decision
-from zoo.validate.core.findings import Evidence, Measurement, Size
+from zoo.validate.core.findings import Measurement
 from zoo.validate.core.runtime import Observation, Runtime, Setup, Watch
 from zoo.validate.measure.trial import Trial
+from zoo.validate.probes import running
 
 _MOST_POINTS = 100  # of a plot by position
 
@@ -32,16 +33,8 @@ def measured(trial: Trial, name: str, observed: Sequence[Seen]) -> Measurement:
         if (flip := metrics.worst(other.reference.flips)) > trial.bounds("decisions").least:
             errors[where] = metrics.broken(f"a router chose an expert that is {flip:.2g} deviations from a tie")
 
-    def size(kind: Evidence, other: Trial) -> float:
-        # Rounded constants were moved on the first batch alone.
-        found = (trial if kind is Evidence.CONSTANTS else other).evidence("outputs")[kind]
-        sizes: Size = found() if callable(found) else found
-        return sizes if isinstance(sizes, int | float) else sizes.get(next(iter(other.reference.outputs)), 0.0)
-
-    kinds = (Evidence.BASELINE, Evidence.IN_ORDER, Evidence.CONSTANTS, Evidence.ROUNDING)
-    evidence = {kind: lambda kind=kind: {at: size(kind, other) for at, other in others.items()} for kind in kinds}
     positions = [(seen.where, *pair) for seen in observed for pair in _by_position(others[seen.where], seen)]
-    return trial.measured(name, errors, evidence=evidence, positions=positions)
+    return replace(running.measured(trial, name, errors, others), positions=positions)
 
 
 def _by_position(trial: Trial, seen: Seen) -> list[tuple[int, float]]:
@@ -60,6 +53,8 @@ def _by_position(trial: Trial, seen: Seen) -> list[tuple[int, float]]:
 
 class _Given(Runtime):
     """Stands for the candidate, with logits that it has given already."""
+
+    can_repeat = False
 
     def __init__(self, candidate: Runtime, observation: Observation) -> None:
         super().__init__()

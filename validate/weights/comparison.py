@@ -54,9 +54,19 @@ def compare(case: Case) -> tuple[Meaning, list[Finding]]:
         meaning = replace(meaning, why_no_layers="the candidate's weights are not in the same layers as the model's")
     meaning = case.candidate.meaning or meaning
     covers = items("weights", compared | absent.covered)
-    names = (f"{weight.name} (candidate's)" for weight in extra)
     findings: list[Finding] = [Measurement("weights", "tensors", errors, covers, {**evidence})] * bool(errors)
-    return meaning, [*findings, *absent.gaps, Gap.of("weights", names, "the model has no tensor that they stand for")]
+    return meaning, [*findings, *absent.gaps, *_without_a_counterpart(extra, near)]
+
+
+def _without_a_counterpart(extra: list[Weight], is_adjusted: bool) -> list[Gap]:
+    """A quantizer that rescales or corrects weights adds vectors, which only the outputs can judge."""
+    names: list[list[str]] = [[], []]
+    for weight in extra:
+        names[is_adjusted and not weight.is_matrix].append(f"{weight.name} (candidate's)")
+    return [
+        Gap.of("weights", names[False], "the model has no tensor that they stand for"),
+        Gap.of("weights", names[True], "they are a quantizer's factors and corrections", applies=False),
+    ]
 
 
 def tied_copies(copies: Sequence[Weight], weights: Tensors) -> Iterator[Finding]:

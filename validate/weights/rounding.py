@@ -5,7 +5,7 @@ import math
 import torch
 from torch.nn import functional
 
-from zoo.checkpoints.encodings.base import Encoding
+from zoo.checkpoints.tensor import Encoding
 from zoo.validate.core import metrics
 from zoo.validate.core.stored import Weight
 from zoo.validate.policy.allowances import (

@@ -14,8 +14,24 @@ STORED = "stored"  # as a precision: that of the weights in their files
 ALGORITHMS = ("reproducible", "fastest")
 ONNX_EXECUTOR = "onnxruntime"
 EXECUTORS = ("eager", "channels-last", "export", "compile", "recompute", "data-parallel", ONNX_EXECUTOR)
+PROBES = (
+    *("generation", "second-call", "batch-sizes", "other-sizes", "varied-inputs", "large-inputs", "strided-inputs"),
+    *("second-step", "strided-step", "dropout", "none"),
+)
 ABOUT_TRAINING = ("steps", "optimizer", "loss", "candidate_optimizer")
-ABOUT_THE_VERDICT = ("exact", "allow", "strict", "record", "tolerances", "save_run", "run", "expect", "output", *FLOORS)
+ABOUT_THE_VERDICT = (
+    "exact",
+    "probe",
+    "allow",
+    "strict",
+    "record",
+    "tolerances",
+    "save_run",
+    "run",
+    "expect",
+    "output",
+    *FLOORS,
+)
 
 
 @dataclass(kw_only=True)
@@ -41,6 +57,9 @@ class _Judging(Checked):
     )
     exact: Annotated[bool, Flag("Also demand the same bits as the eager run on this device.")] = False
     output: Annotated[Sequence[str], Flag("Judge only this output. Repeatable.", "NAME", list[str])] = ()
+    probe: Annotated[
+        Sequence[str], Flag("Run only this probe, or none. Repeatable.", "NAME", list[str], choices=PROBES)
+    ] = ()
     allow: Annotated[Sequence[str], Flag("Accept a difference in this check. Repeatable.", "CHECK", list[str])] = ()
     strict: Annotated[bool, Flag("Fail if anything that could be observed was not.")] = False
     optimizer: Annotated[str, Flag("sgd, adam, adamw, adagrad or adadelta, with options.", "adam:lr=1e-3")] = "sgd"
@@ -67,6 +86,7 @@ class ValidateOptions(BatchOptions, Building, Floors, _Judging):
         self.algorithms = one_of("--algorithms", self.algorithms, ALGORITHMS)
         self.executor = one_of("--executor", self.executor, EXECUTORS)
         self.output, self.allow = listed(self.output), listed(self.allow)
+        self.probe = tuple(one_of("--probe", name.replace(" ", "-"), PROBES) for name in listed(self.probe))
         if self.steps < 1:
             raise BadInput(f"--steps must be at least 1, not {self.steps}.")
         if "training" not in self.checks:

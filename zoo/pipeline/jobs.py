@@ -41,7 +41,7 @@ class Job:
             flag = spelled(ValidateOptions, name)
             if name == "model_args":
                 words += [word for key, given in value.items() for word in (flag, f"{key}={given!r}")]
-            elif name in ("output", "allow"):
+            elif name in ("output", "allow", "probe"):
                 words += [word for given in value for word in (flag, given)]
             elif value is not None and value is not False and value != _DEFAULTS.get(name):
                 text = ",".join(map(str, value)) if isinstance(value, tuple | list) else str(value)

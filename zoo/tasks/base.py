@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
@@ -21,6 +21,7 @@ from zoo.tasks.media.text import Text, shipped_sentences, takes_tokens
 
 Tensors = dict[str, torch.Tensor]
 Scores = dict[str, torch.Tensor]  # by figure: a value for each sample or token
+_MOST_LOGITS = 1 << 24
 BATCH_SIZE = 8  # Batch norm's statistics are too noisy below this.
 
 
@@ -81,6 +82,23 @@ class Task:
             return self.batch_of(chance.choices(shipped_sentences(), k=size), self.medium.shipped_kind)
         start = chance.randrange(len(samples))
         return self.batch_of([samples[(start + at) % len(samples)] for at in range(size)], self.medium.shipped_kind)
+
+    def other_batches(self, first: Batch) -> Iterator[tuple[str, Batch]]:
+        """Those that exercise inputs which the usual samples leave constant."""
+        types = first.inputs.get("token_type_ids")
+        if (
+            isinstance(types, torch.Tensor)
+            and types.ndim == 2
+            and not types.any()
+            and self.name not in ("embed", "generate")
+        ):
+            second = (torch.arange(types.shape[1]) >= types.shape[1] // 2).expand(types.shape).to(types.dtype)
+            yield "token_type_ids varied", replace(first, inputs=first.inputs | {"token_type_ids": second})
+
+    def can_afford(self, batch: Batch) -> bool:
+        """A language model has a logit for each token and each word."""
+        tokens = batch.inputs.get("input_ids")
+        return tokens is None or tokens.numel() * getattr(self.config, "vocab_size", 0) <= _MOST_LOGITS
 
     def check_count(self, size: int) -> None:
         if size > self.medium.most_samples:

@@ -1,10 +1,11 @@
 """A score for each class: of an image, a text, a sound, or each token."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from zoo.models.batch import Batch
 from zoo.tasks.base import Scores, Task, Tensors, where_it_counts
 from zoo.tasks.figures import TOP1, Figure
+from zoo.tasks.media.text import Text, shipped_sentences
 
 _HEADS = ("Classification", "ForMaskedLM", "ForQuestionAnswering")
 _CLASSES = "classes"
@@ -20,6 +21,13 @@ class Classify(Task):
 
     def misfit(self) -> str | None:
         return "its class has no head for that" if self.main_input and not self.is_the_models() else None
+
+    def other_batches(self, first: Batch) -> Iterator[tuple[str, Batch]]:
+        """Rerankers, entailment and question answering read two texts, whose second has its own token type."""
+        yield from super().other_batches(first)
+        if isinstance(self.medium, Text) and self.medium.tokenizer is not None and first.kind != "inputs":
+            lines = shipped_sentences()
+            yield "pairs of sentences", self.medium.pairs(lines[:2], lines[2:4])
 
     def counted(self, names: Collection[str]) -> list[str]:
         return [name for name in names if name in ("logits", "start_logits", "end_logits")] or list(names)[:1]

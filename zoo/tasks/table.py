@@ -8,10 +8,11 @@ from zoo.tasks.classify import Classify
 from zoo.tasks.detect import Detect
 from zoo.tasks.embed import Embed
 from zoo.tasks.generate import Generate
+from zoo.tasks.rerank import Rerank
 from zoo.tasks.transcribe import Transcribe
 from zoo.tasks.translate import Translate
 
-TASKS: list[type[Task]] = [Detect, Transcribe, Translate, Generate, Classify, Embed, Task]
+TASKS: list[type[Task]] = [Detect, Transcribe, Translate, Generate, Rerank, Classify, Embed, Task]
 
 
 def task_of(model: Model, options: BatchOptions) -> Task:

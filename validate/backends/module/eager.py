@@ -28,7 +28,15 @@ from zoo.validate.backends.module.interception import (
 )
 from zoo.validate.backends.module.on_demand import OnDemand
 from zoo.validate.backends.module.pairing import Pairing
-from zoo.validate.backends.module.state import borrowed, float_types_of, placed, tensors_of, train_without_chance
+from zoo.validate.backends.module.sizes import NotingBounds
+from zoo.validate.backends.module.state import (
+    borrowed,
+    float_types_of,
+    placed,
+    tensors_of,
+    train_with_chance,
+    train_without_chance,
+)
 from zoo.validate.backends.module.workarounds import Workarounds
 from zoo.validate.core import metrics
 from zoo.validate.core.decisions import Decision, Recorder, Replayer
@@ -47,6 +55,7 @@ from zoo.validate.core.runtime import (
     widened,
 )
 from zoo.validate.core.spilling import HEAVY, budget_for, return_free_memory
+from zoo.validate.core.ties import Ties
 from zoo.validate.core.values import OtherValues
 from zoo.validate.devices import accelerators, flags
 
@@ -57,7 +66,7 @@ class EagerRuntime(Runtime):
     """With no `dtype`, each tensor keeps its own type."""
 
     why_no_layers: str | None = None
-    is_baseline = True
+    is_baseline = sees_layouts = shows_dropout = True
 
     def __init__(
         self,
@@ -76,6 +85,7 @@ class EagerRuntime(Runtime):
         self.make_optimizer, self.without = make_optimizer, without
         self.dtype = dtype = dtype or (torch.float32 if stands_for_float32(module) else None)
         self.on_demand: OnDemand | None = None  # while it is prepared so
+        self._draws: list[tuple[str, float | None]] = []
         self._watched_gradients: MutableMapping[str, torch.Tensor] = WeakValueDictionary()
         self.is_baseline &= device.type == "cpu"
         self.why_no_generation = None if self.executor == "eager" else f"{self.executor} is given only the one batch"
@@ -120,12 +130,18 @@ class EagerRuntime(Runtime):
         return self._adapting(setup, lambda: self._run(replace(setup, optimizer=None), layers, Recorder()))
 
     def replay(
-        self, setup: Setup, decisions: Sequence[list[Decision]], flip_limit: float, replicas: int = 1
+        self,
+        setup: Setup,
+        decisions: Sequence[list[Decision]],
+        flip_limit: float,
+        replicas: int = 1,
+        ties: Ties | None = None,
     ) -> Observation:
         """Follow a candidate's decisions, with the batch shared out as it was among the candidate's replicas."""
 
         def follow(shard: Setup, made: list[Decision]) -> Watch:
             replayer = Replayer(made, flip_limit)
+            replayer.ties = ties
             seen = self._run(replace(shard, optimizer=None), (), replayer).observation
             return Watch(replace(seen, flips=replayer.flips, open_ties=replayer.open_ties, decisions=[]))
 
@@ -145,6 +161,14 @@ class EagerRuntime(Runtime):
 
         with self._blamed([], None), self.prepared(setup, sparing=True), self.autocast():
             return work(ModuleDecoder(self.module, source, call))
+
+    def size_bounds(self, setup: Setup) -> set[tuple[int, int]]:
+        noting = NotingBounds()
+        with suppress(RunFailed), self._blamed([], None), self.prepared(setup, sparing=True), self.autocast():
+            batch = self.workarounds.placed(setup.batch, self.device, self.channels_last)
+            with self.intercepting(setup, None), noting:
+                batch.feed(self.module)
+        return noting.bounds
 
     def takes(self, batch: Batch) -> bool:
         named = list(batch.inputs)[batch.positional :]
@@ -209,7 +233,7 @@ class EagerRuntime(Runtime):
             stack.callback(setattr, self, "on_demand", None)
             self.on_demand = OnDemand(narrow, wide) if narrow else None
             if not setup.objective:
-                self.module.eval()
+                train_with_chance(self.module) if setup.marks_dropout else self.module.eval()
             else:
                 train_without_chance(self.module, setup.freeze_norm)
                 if isinstance(setup.objective.custom, nn.Module):
@@ -220,14 +244,15 @@ class EagerRuntime(Runtime):
     def intercepting(self, setup: Setup, recorder: Recorder | None) -> Iterator[None]:
         training = setup.objective is not None
         interceptor = Interceptor(training, recorder, self.widening)
+        interceptor.draws = self._draws if setup.marks_dropout else None
         with ExitStack() as stack:
             if recorder:
                 stack.enter_context(tracking_scope(self._hookable(), recorder))
-            if recorder or self.workarounds.tamed or self.widening:
+            if recorder or self.workarounds.tamed or self.widening or setup.marks_dropout:
                 stack.enter_context(interceptor)
             stack.enter_context(self.widening_on_demand())
             yield
-        self.workarounds.tamed |= interceptor.met_chance
+        self.workarounds.tamed |= interceptor.met_chance and not setup.marks_dropout
 
     def widening_on_demand(self) -> AbstractContextManager[None]:
         return self.on_demand.active() if self.on_demand else nullcontext()
@@ -274,6 +299,9 @@ class EagerRuntime(Runtime):
             name: (self.pairing.modules[name], layer) for name, layer in self._hookable().items() if name in layers
         }
         with self._blamed(capture.calls, recorder), self.prepared(setup, sparing=True):
+            self._draws = []
+            if setup.earlier:
+                self._call_before(setup, setup.earlier, recorder)
             leaves = self.workarounds.placed(setup.batch, self.device, self.channels_last)
             sources = {f"input:{name}": leaf for name, leaf in leaves.tensors.items() if _is_differentiable(leaf)}
             for leaf in sources.values():
@@ -288,7 +316,15 @@ class EagerRuntime(Runtime):
                 result = self.forward(batch, setup, recorder)
             others = OtherValues("" if isinstance(result, Mapping) else "output", result)
             seen = Observation(_all_kept(named_outputs(result)), _all_kept(others.found), others.opaque)
-            seen = replace(seen, decisions=[recorder.made] if recorder else [], kept=next(iter(kept), None))
+            seen = replace(
+                seen, decisions=[recorder.made] if recorder else [], kept=next(iter(kept), None), draws=self._draws
+            )
+            if setup.earlier and not setup.objective:
+                given = zip(leaves.tensors.items(), batch.tensors.values(), strict=False)
+                changed = [
+                    name for (name, before), after in given if not metrics.same_bits(_kept(before), _kept(after))
+                ]
+                seen = replace(seen, buffers=self._buffers(), changed_inputs=changed)
             if setup.objective:
                 with Gathering(self.device) if setup.objective.custom else nullcontext():
                     loss = setup.objective(result, batch.labels, setup.batch.kept)
@@ -297,6 +333,20 @@ class EagerRuntime(Runtime):
                 if recorder:
                     self._watched_gradients = WeakValueDictionary(seen.gradients)
         return Watch(seen, capture.calls, channels_last=capture.channels_last)
+
+    def _call_before(self, setup: Setup, earlier: Batch, recorder: Recorder | None) -> None:
+        """All that it leaves behind stays, but for its gradients."""
+        batch = self.workarounds.placed(earlier, self.device, self.channels_last)
+        with self.autocast():
+            result = self.forward(batch, setup, recorder and Recorder())
+        with Gathering(self.device) if setup.objective and setup.objective.custom else nullcontext():
+            loss = setup.objective(result, batch.labels, earlier.kept) if setup.objective else None
+        if loss is not None and loss.requires_grad:
+            backward(loss)
+            self.module.zero_grad()
+
+    def _buffers(self) -> Tensors:
+        return {self.pairing.tensors.get(name, name): _kept(held) for name, held in self.module.named_buffers()}
 
     def _trained(
         self, seen: Observation, setup: Setup, loss: torch.Tensor | None, capture: Capture, inputs: Tensors
@@ -322,8 +372,9 @@ class EagerRuntime(Runtime):
                 if name in parameters and not found[name].is_sparse and gradient.data_ptr() == found[name].data_ptr():
                     parameters[name].grad = found[name] = watched
                 gradients[name] = watched
-        buffers = {names.get(name, name): _kept(held) for name, held in self.module.named_buffers()}
-        seen = replace(seen, loss={} if loss is None else {"loss": _kept(loss)}, gradients=gradients, buffers=buffers)
+        seen = replace(
+            seen, loss={} if loss is None else {"loss": _kept(loss)}, gradients=gradients, buffers=self._buffers()
+        )
         if not optimizer:
             return seen
         for name, held in parameters.items():

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -13,18 +13,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from zoo import progress
 from zoo.validate.backends.module import chance
+from zoo.validate.backends.module.chance import DROPOUTS
 from zoo.validate.backends.module.on_demand import grouped_product
 from zoo.validate.core.decisions import TOP_K, Recorder, operator_name
+from zoo.validate.core.ties import DECIDING
 
-DROPOUTS = {
-    "dropout",
-    "dropout1d",
-    "dropout2d",
-    "dropout3d",
-    "alpha_dropout",
-    "feature_alpha_dropout",
-    "feature_dropout",
-}
 _IN_PLACE = re.compile(r"\w*[^_]_|__(setitem|iadd|isub|imul|idiv|itruediv|ipow)__")
 _CASTS = {"float": torch.float32, "half": torch.float16, "bfloat16": torch.bfloat16}
 
@@ -69,19 +62,25 @@ class Interceptor(TorchFunctionMode):
         super().__init__()
         self.training, self.decider, self.widening = training, decider, widening
         self.met_chance = False
+        self.draws: list[tuple[str, float | None]] | None = None  # where dropout is marked, and not just taken out
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = operator_name(func), kwargs or {}
         if not args and "input" in kwargs:
             args, kwargs = (kwargs["input"],), {key: value for key, value in kwargs.items() if key != "input"}
-        if self.training:
+        if self.draws is not None:
+            if (rate := chance.rate_of(name, args, kwargs)) or chance.is_random(name, kwargs):
+                self.draws.append((name, rate or None))
             if name in DROPOUTS:
-                given = dict(zip(("p", "training"), args[1:], strict=False)) | kwargs
-                self.met_chance |= bool(given.get("p", 0.5) and given.get("training", given.get("train", True)))
+                return args[0] * (1 - rate / 2)
+            args, kwargs = chance.without_dropout(name, args, kwargs)
+        elif self.training:
+            if name in DROPOUTS:
+                self.met_chance |= bool(chance.rate_of(name, args, kwargs))
                 return args[0]
             if name == "scaled_dot_product_attention":
-                self.met_chance |= bool(args[4] if len(args) > 4 else kwargs.get("dropout_p"))
-                args, kwargs = without_attention_dropout(args, kwargs)
+                self.met_chance |= bool(chance.rate_of(name, args, kwargs))
+                args, kwargs = chance.without_dropout(name, args, kwargs)
         if widening := self.widening:
             if _CASTS.get(name) in widening.narrow and func.__name__ == name:
                 return args[0].to(widening.wide, **kwargs)
@@ -94,14 +93,16 @@ class Interceptor(TorchFunctionMode):
         if chance.is_random(name, kwargs):
             self.met_chance = True
             return chance.drawn_on_the_cpu(name, func, args, kwargs)
-        decides = self.training or name == TOP_K
-        if self.decider and decides and args and isinstance(args[0], torch.Tensor) and args[0].is_floating_point():
-            return self.decider.decide(name, func, args, kwargs)
-        return func(*args, **kwargs)
+        if not (self.decider and args and isinstance(args[0], torch.Tensor) and args[0].is_floating_point()):
+            return func(*args, **kwargs)
+        if self.training or name == TOP_K:
+            func = partial(_decided, self.decider, name, func)
+        ties = self.decider.ties
+        return ties.followed(name, func, args, kwargs) if ties and name in DECIDING else func(*args, **kwargs)
 
 
-def without_attention_dropout(args: Any, kwargs: Any) -> tuple[Any, Any]:
-    return ((*args[:4], 0.0, *args[5:]), kwargs) if len(args) > 4 else (args, {**kwargs, "dropout_p": 0.0})
+def _decided(decider: Recorder, name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return decider.decide(name, function, args, kwargs)
 
 
 @contextmanager

@@ -168,6 +168,13 @@ def _names_a_device(name: str, value: Any) -> bool:
     return isinstance(value, str) and bool(_DEVICE_ATTRIBUTE.fullmatch(name) and _DEVICE.fullmatch(value))
 
 
+def train_with_chance(module: nn.Module) -> None:
+    """Train mode for dropout alone: norms keep their statistics, and a speech model its frames."""
+    for layer in module.train().modules():
+        layer.training &= not keeps_statistics(layer)
+        _without_masking(layer)
+
+
 def train_without_chance(module: nn.Module, freeze_norm: bool) -> None:
     """Train mode with dropout and stochastic depth off. `borrowed` undoes it."""
     module.train()
@@ -180,10 +187,14 @@ def train_without_chance(module: nn.Module, freeze_norm: bool) -> None:
             for name, value in table.items():
                 if type(value) is float and _RANDOM_RATE.fullmatch(name):
                     table[name] = 0.0
-        if layer.__dict__.get("_requires_grad") is True:  # transformers' speech models would set it on their input.
-            layer.__dict__["_requires_grad"] = False
-        if hasattr(layer, "_mask_hidden_states") or hasattr(layer, "_mask_input_features"):
-            layer.config.apply_spec_augment = False  # type: ignore[union-attr]
+        _without_masking(layer)
+
+
+def _without_masking(layer: nn.Module) -> None:
+    if layer.__dict__.get("_requires_grad") is True:  # transformers' speech models would set it on their input.
+        layer.__dict__["_requires_grad"] = False
+    if hasattr(layer, "_mask_hidden_states") or hasattr(layer, "_mask_input_features"):
+        layer.config.apply_spec_augment = False  # type: ignore[union-attr]
 
 
 def _settings_of(layer: nn.Module) -> dict[str, Any] | None:

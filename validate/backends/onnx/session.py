@@ -56,6 +56,9 @@ class OnnxRuntime(Runtime):
         self.stored_type = HALVES.get(self._narrow or "")
         self.session = self.open_session(changed)
         self._placement_checked = not is_gpu(device)
+        self.takes_any_batch_size = not any(
+            isinstance(next(iter(one.shape), ""), int) for one in self.session.get_inputs()
+        )
         self._fed: list[Feed] | None = None  # while it is being prepared for timing
 
     @property
@@ -175,7 +178,7 @@ class OnnxRuntime(Runtime):
         batch = _with_defaults(batch, names)
         given = list(batch.tensors)
         if not set(names) <= set(given) and len(names) != len(given):
-            raise BadInput(f"{self.path.name} takes {listing(names)}, and the model's inputs are {listing(given)}")
+            raise Refused(f"{self.path.name} takes {listing(names)}, and the model's inputs are {listing(given)}")
         sources = names if set(names) <= set(given) else given
         fixed = next(iter(wanted[0].shape), None) if wanted else None
         in_pieces = isinstance(fixed, int) and 0 < fixed < batch.size and batch.size % fixed == 0

@@ -19,7 +19,7 @@ from zoo.models.torch_state import from_torch, to_torch
 from zoo.redaction import Redactor
 from zoo.validate.core.decisions import Decision
 from zoo.validate.core.report import Check, LayerResult, Unchecked, with_todays_status
-from zoo.validate.core.runtime import Observation, Runtime, Setup, Tensors, Watch
+from zoo.validate.core.runtime import Observation, Probed, Runtime, Setup, Tensors, Watch
 
 VERSION = 3
 _KEY = "zoo_run"
@@ -57,6 +57,7 @@ class SavedRun:
     decoded: Tensors = field(default_factory=dict)  # what the reference runs on in place of its own
     checks: list[Check] = field(default_factory=list)  # those that only the machine that made it could do
     unchecked: list[Unchecked] = field(default_factory=list)
+    probes: list[Probed] = field(default_factory=list)
     version: int = VERSION
 
 
@@ -66,7 +67,7 @@ class SavedRuntime(Runtime):
 
     def __init__(self, saved: SavedRun) -> None:
         super().__init__()
-        settings, self.runs = saved.settings, saved.runs
+        settings, self.runs, self.probes = saved.settings, saved.runs, saved.probes
         self.device, self.precision = torch.device(settings.device), settings.precision
         self.executor, self.replicas = settings.executor, settings.replicas
         self.channels_last = settings.executor == "channels-last"
@@ -80,14 +81,22 @@ class SavedRuntime(Runtime):
     def why_not(self, stage: str) -> str | None:
         return None if stage in self.runs else f"the saved run has no {stage}"
 
+    def saved_probes(self, name: str, setup: Setup) -> list[tuple[str, Setup]]:
+        return [
+            (one.label, replace(setup, batch=one.batch, earlier=one.earlier))
+            for one in self.probes
+            if one.probe == name
+        ]
+
     def run(self, setup: Setup) -> Observation:
-        return self.runs[setup.stage][0]
+        return next((one.run for one in self.probes if one.batch is setup.batch), None) or self.runs[setup.stage][0]
 
     def outputs(self, setup: Setup) -> Tensors:
         return next(iter(self.runs.values()))[0].outputs
 
     def watch(self, setup: Setup, layers: Collection[str] = ()) -> Watch:
-        return self.runs[setup.stage][1]
+        run, watch = self.runs[setup.stage]
+        return watch if (probed := self.run(setup)) is run else Watch(probed, judged=[])
 
     def repeating(self, setup: Setup) -> AbstractContextManager[Callable[[], object]]:
         raise BadInput("a saved run can't be run again")
@@ -130,6 +139,7 @@ def save(path: Path, saved: SavedRun, redactor: Redactor) -> None:
     described["own_weights"] = stored("own_weights", saved.own_weights)
     described["decoded"] = stored("decoded", saved.decoded)
     described["runs"] = {stage: stored_stage(stage, *seen) for stage, seen in saved.runs.items()}
+    described["probes"] = stored("probes", [_as_plain(one) for one in saved.probes])
     described |= redactor({"checks": list(map(asdict, saved.checks)), "unchecked": list(map(asdict, saved.unchecked))})
     checkpoint = Checkpoint({name: from_torch(tensor) for name, tensor in tensors.items()})
     text = json.dumps(described)
@@ -180,8 +190,21 @@ def load(source: str) -> SavedRun:
             restored(described.get("decoded", {})),
             [Check(**with_todays_status(row)) for row in described.get("checks", ())],
             [Unchecked(**entry) for entry in described.get("unchecked", ())],
+            [_as_probed(**one) for one in restored(described.get("probes", {"list": []}))],
             described["version"],
         )
+
+
+def _as_plain(probed: Probed) -> dict[str, Any]:
+    decisions = [[vars(made) for made in replica] for replica in probed.run.decisions]
+    batches = {"batch": vars(probed.batch), "earlier": probed.earlier and vars(probed.earlier)}
+    return probed._asdict() | batches | {"run": vars(probed.run) | {"decisions": decisions}}
+
+
+def _as_probed(probe: str, label: str, batch: dict[str, Any], earlier: Any, run: dict[str, Any]) -> Probed:
+    decisions = [[Decision(**made) for made in replica] for replica in run["decisions"]]
+    observed = replace(Observation(**run), decisions=decisions)
+    return Probed(probe, label, Batch(**batch), earlier and Batch(**earlier), observed)
 
 
 def _digest(text: str, tensors: Checkpoint) -> str:

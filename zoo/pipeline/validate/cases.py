@@ -69,7 +69,8 @@ def plan_of(asked: ValidateOptions, batch: Batch) -> Plan:
         asked.algorithms if asked.exact else None,
         _expected(asked.expect, batch) if asked.expect else None,
     )
-    return Plan(tuple(asked.checks), *training, tuple(asked.output), exact, expected, bool(asked.save_run))
+    probes = tuple(name.replace("-", " ") for name in asked.probe if name != "none") if asked.probe else None
+    return Plan(tuple(asked.checks), *training, tuple(asked.output), exact, expected, bool(asked.save_run), probes)
 
 
 def batch_for(task: Task, asked: ValidateOptions) -> Batch:

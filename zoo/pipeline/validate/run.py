@@ -69,8 +69,6 @@ def _here(model: str | nn.Module, asked: ValidateOptions, policy: Policy) -> Rep
     try:
         candidate = subjects.candidate_of(reference, asked)
     except Mismatch as error:
-        if not table.is_file(asked.candidate):
-            raise
         rows = policy.judge(Fault("weights", "names and shapes", str(error))).rows
         return Report(
             reference.model.record.name, reference.model.weights, sources.label(asked.candidate), checks=[*rows]

@@ -1,5 +1,6 @@
 """`--save-run` keeps what this machine computed, and `--run` judges it on another."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,14 +19,14 @@ from zoo.validate.backends.module.state import placed
 from zoo.validate.backends.saved import file as saved_runs
 from zoo.validate.backends.saved.file import SavedRun, Settings
 from zoo.validate.core import metrics
-from zoo.validate.core.report import Report
+from zoo.validate.core.report import Check, Report
 from zoo.validate.core.runtime import Tensors, widened
 from zoo.validate.core.subject import Subject
 from zoo.validate.engine.run import Outcome
 from zoo.validate.policy.allowances import CONSTANTS, ROUNDING
-from zoo.validate.policy.limits import GENERATION
+from zoo.validate.policy.limits import GENERATION, OTHER_BATCHES, OTHER_STEPS
 
-_ONLY_WHERE_IT_RAN = ("exact", "expected", "generation", *GENERATION)
+_ONLY_WHERE_IT_RAN = ("exact", "expected", "generation", *GENERATION, *OTHER_STEPS)
 _DECODED_NEARLY = {ROUNDING.name, CONSTANTS.name}
 
 
@@ -86,12 +87,18 @@ def saved_if_asked(outcome: Outcome, options: ValidateOptions) -> Report:
         if name not in case.reference.weights
         or not metrics.same_bits(widened(t), widened(case.reference.weights[name]))
     }
-    carried = outcome.beside + [row for row in rows if row.name in _ONLY_WHERE_IT_RAN]
+    carried = outcome.beside + [row for row in rows if row.name in _ONLY_WHERE_IT_RAN or _is_a_crash(row)]
+    probes = [one for verdict in outcome.verdicts.values() for one in verdict.probes]
     path = Path(options.save_run).expanduser()
-    saved = SavedRun(settings, case.batch, runs, differing, case.meaning.decoded, carried, report.unchecked)
+    saved = SavedRun(settings, case.batch, runs, differing, case.meaning.decoded, carried, report.unchecked, probes)
     saved_runs.save(path, saved, Redactor(model_args=options.model_args))
     report.written.append(str(path))
     return report
+
+
+def _is_a_crash(row: Check) -> bool:
+    """A probe that raised has left nothing to save."""
+    return row.name in OTHER_BATCHES and row.error == math.inf
 
 
 def as_it_was_made(saved: SavedRun, reference: Subject, asked: ValidateOptions) -> ValidateOptions:

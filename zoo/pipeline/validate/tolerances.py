@@ -59,14 +59,14 @@ def record(reference: Subject, first: Case, policy: Policy, asked: ValidateOptio
         return validate(case, replace(policy, record=own), heading_of(reference.model, case, own, asked.algorithms))
 
     for seed in range(first.seed, first.seed + RECORDED_SEEDS):
-        plan = first.plan if seed == first.seed else replace(first.plan, expected=None, keeps_updates=False)
+        plan = first.plan if seed == first.seed else replace(first.plan, expected=None, is_saved=False)
         outcome = attempt(
             case := replace(first, batch=batch_for(first.task, replace(asked, seed=seed)), plan=plan, seed=seed)
         )
         lost = {place: one for verdict in outcome.verdicts.values() for place, one in verdict.library_losses.items()}
         losses |= {place: max(one, losses.get(place, one)) for place, one in lost.items()}
         outcome = attempt(case) if lost and not outcome.report.passed else outcome
-        reports.append(saved_if_asked(outcome, asked) if plan.keeps_updates else outcome.report)
+        reports.append(saved_if_asked(outcome, asked) if plan.is_saved else outcome.report)
         if not reports[-1].passed:
             reports[-1].notes.append(f"nothing was recorded: the run with seed {seed} did not pass")
             return reports[-1]

@@ -15,7 +15,7 @@ from zoo.options.shared import MOST_SAMPLES
 from zoo.tasks.media.base import SAMPLES, Axes, Medium, first_layer_of
 
 _RANDOM_TOKENS = 16
-_USUAL_LENGTH = 128
+_USUAL_LENGTH, _PAIRED_CHARACTERS = 128, 4096
 # A tokenizer takes a hundred times its text in memory, and aborts the process where there is none.
 _LONGEST, _MOST_TOKENS, _MOST_BYTES = 2**17, 2**21, 2**28
 _TOKEN_CHARACTERS, _MOST_CHARACTERS = 32, 2**21  # that a tokenizer gets: for each token wanted, and at a time
@@ -91,6 +91,13 @@ class Text(Medium):
             rows += [dict(zip(part, row, strict=True)) for row in zip(*part.values(), strict=True)]
         padded = self.tokenizer.pad(rows, padding, length if self.asked_shape else None, return_tensors="pt")
         return self.of_encoded(padded, kind)
+
+    def pairs(self, first: Sequence[str], second: Sequence[str]) -> Batch:
+        sides = ([line[:_PAIRED_CHARACTERS] for line in side] for side in (first, second))
+        length = self.asked_shape[0] if self.asked_shape else self.longest(_USUAL_LENGTH)
+        padding = "max_length" if self.asked_shape else "longest"
+        encoded = self.tokenizer(*sides, truncation=True, max_length=length, padding=padding, return_tensors="pt")
+        return self.of_encoded(encoded, self.shipped_kind)
 
     def own_shape(self) -> tuple[int, ...]:
         return (self.longest(_RANDOM_TOKENS),)

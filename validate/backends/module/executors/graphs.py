@@ -11,8 +11,9 @@ from torch._inductor.exc import InvalidCxxCompiler
 
 from zoo.errors import BadInput, Unavailable, blaming, brief
 from zoo.models.batch import Batch
+from zoo.validate.backends.module.chance import DROPOUTS, without_dropout
 from zoo.validate.backends.module.eager import EagerRuntime
-from zoo.validate.backends.module.interception import DROPOUTS, Interceptor, without_attention_dropout
+from zoo.validate.backends.module.interception import Interceptor
 from zoo.validate.backends.module.state import tensors_of
 from zoo.validate.core import decisions
 from zoo.validate.core.decisions import Recorder
@@ -20,6 +21,8 @@ from zoo.validate.core.runtime import Setup, Watch
 
 
 class _GraphRuntime(EagerRuntime):
+    takes_other_shapes = takes_any_batch_size = sees_layouts = shows_dropout = False  # Each would be another graph.
+
     def watch(self, setup: Setup, layers: Collection[str] = ()) -> Watch | None:
         """In inference a graph has nothing to show, and may still draw noise."""
         self.workarounds.tamed = True
@@ -123,7 +126,7 @@ def _switch_dropout_off(module: fx.GraphModule) -> None:
             node.replace_all_uses_with(values)
             module.graph.erase_node(node)
         elif name == "scaled_dot_product_attention":
-            node.args, node.kwargs = without_attention_dropout(node.args, node.kwargs)
+            node.args, node.kwargs = without_dropout(name, node.args, node.kwargs)
     module.recompile()
 
 

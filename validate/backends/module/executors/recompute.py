@@ -18,7 +18,7 @@ from zoo.validate.core.runtime import Setup
 
 class RecomputeRuntime(EagerRuntime):
     executor = "recompute"
-    is_baseline = False
+    is_baseline = shows_dropout = False
 
     @contextmanager
     def prepared(self, setup: Setup, sparing: bool = False) -> Iterator[None]:

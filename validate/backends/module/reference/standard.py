@@ -48,12 +48,12 @@ class ModuleReference(Reference):
         self.blocks = blocks_of(module)
 
     def replay(self, setup: Setup, following: Following) -> Observation:
-        return self.exact.replay(setup, *following[:3])
+        return self.exact.replay(setup, *following[:4])
 
     def baseline(self, setup: Setup, following: Following, like: Runtime) -> Observation | None:
         for runtime in baselines(self.module, like, following.channels_last):
             with suppress(RunFailed):
-                return runtime.replay(setup, *following[:3])
+                return runtime.replay(setup, *following[:4])
         return None
 
     def in_order(self, setup: Setup, following: Following) -> Observation | None:

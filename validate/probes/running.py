@@ -1,0 +1,104 @@
+"""Runs a probe's variations on both sides, and measures each as the first batch's outputs are."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+
+from zoo.checkpoints.checkpoint import listing
+from zoo.errors import BadInput
+from zoo.validate.core import metrics
+from zoo.validate.core.findings import Evidence, Finding, Measurement, Size
+from zoo.validate.core.metrics import Errors
+from zoo.validate.core.runtime import RunFailed, Setup
+from zoo.validate.measure import deviations
+from zoo.validate.measure.trial import Trial
+from zoo.validate.weights.effects import Effects
+
+
+def on_other_batches(
+    name: str, derive: Callable[[Trial], Iterable[tuple[str, Setup]]], trial: Trial
+) -> Iterator[Finding]:
+    if trial.stage == "inference":
+        runtime = trial.runtime
+        yield from compared(
+            trial, name, derive(trial) if runtime.can_repeat else runtime.saved_probes(name, trial.setup)
+        )
+
+
+def compared(
+    trial: Trial, name: str, variations: Iterable[tuple[str, Setup]], kind: str = "outputs"
+) -> Iterator[Finding]:
+    """One counts only if the reference runs it, and if the candidate does not say that it takes no such batch."""
+    errors: Errors = {}
+    others: dict[str, Trial] = {}
+    is_watched = trial.watching_changes_it or any(trial.decisions)  # Then the reference has to follow it.
+    for label, setup in variations:
+        other = replace(trial, setup=setup, is_watched=is_watched)
+        with suppress(RunFailed):  # of the reference
+            if found := _errors(other, kind):
+                worst = max(found, key=found.__getitem__)
+                errors[key := ": ".join(filter(None, (label, worst)))] = found[worst]
+                others[key] = other
+    if errors:
+        hint = f"--probe {name.replace(' ', '-')} shows it again"
+        yield replace(measured(trial, name, errors, others, kind), hint=hint, trials=others)
+
+
+def measured(
+    trial: Trial, name: str, errors: Errors, others: Mapping[str, Trial], kind: str = "outputs"
+) -> Measurement:
+    """Each error is that of one of the other trials, which has its own evidence."""
+
+    def size(evidence: Evidence, key: str) -> float:
+        other, case = others[key], trial.case
+        if not trial.bounds(name).least < errors[key] < float("inf"):
+            return 0.0
+        if evidence is Evidence.ROUNDING and case.meaning.rounding_error and other.runtime.can_repeat:
+            on_its_batch = Effects(replace(case, batch=other.setup.batch)).of_rounding(case.meaning.decoded)
+            return max(on_its_batch, case.meaning.rounding_error)
+        given = (other if other.runtime.can_repeat or evidence is not Evidence.CONSTANTS else trial).evidence(kind)[
+            evidence
+        ]
+        sizes: Size = given() if callable(given) else given
+        if not isinstance(sizes, Mapping):
+            return sizes
+        return sizes.get(max(other.errors[kind], key=other.errors[kind].__getitem__), 0.0)
+
+    def sizes(evidence: Evidence) -> Size:
+        return {key: size(evidence, key) for key in errors}
+
+    kinds = (Evidence.BASELINE, Evidence.IN_ORDER, Evidence.CONSTANTS, Evidence.ROUNDING)
+    evidence = {one: partial(sizes, one) for one in kinds}
+    if kind == "gradients":
+        evidence[Evidence.UNSEEN_TIES] = partial(_open_ties, others)
+    return trial.measured(name, errors, evidence=evidence)
+
+
+def _open_ties(others: Mapping[str, Trial]) -> Size:
+    return {key: float(bool(one.reference.open_ties or one.watching_changes_it)) for key, one in others.items()}
+
+
+def _errors(trial: Trial, kind: str) -> Errors:
+    try:
+        run = trial.run
+    except RunFailed as failure:
+        trial.case.reference.exact.run(trial.reference_setup)
+        trial.case.reference.original.run(trial.reference_setup)
+        return {"": metrics.broken(f"the candidate {failure.how}")}
+    except BadInput:
+        return {}  # It says that it takes no such batch.
+    reference = trial.reference
+    if any(held.isnan().any() for held in reference.outputs.values() if held.is_floating_point()):
+        return {}
+    errors = trial.errors[kind]
+    if not all(error < float("inf") for error in errors.values()) and trial.baseline:
+        # Where the model's own code is lost in this arithmetic too, the candidate is not to blame.
+        errors = {name: error for name, error in errors.items() if trial.baseline_errors[kind][name] < float("inf")}
+    if trial.setup.earlier and trial.stage == "inference":
+        errors = errors | deviations.state_errors(run, reference, trial.setup.weights, trial.weights)
+        if changed := [name for name in run.changed_inputs if name not in reference.changed_inputs]:
+            errors[listing(changed)] = metrics.broken(
+                "the candidate changes its caller's tensor, and the model does not"
+            )
+    return errors
