@@ -79,7 +79,7 @@ def test_a_module_of_two_types_loads_with_its_values(is_exact):
 
 def test_a_folder_is_written_without_torch():
     save_repo(LLAMA, dtype=torch.bfloat16)
-    code = "import sys, zoo; zoo.convert_checkpoint('hf:repo', 'out/', dtype='fp16'); print('torch' in sys.modules)"
+    code = "import sys, zoo; zoo.convert_checkpoint('hf:repo', 'out/', dtype='fp32'); print('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "False\n"
 
 

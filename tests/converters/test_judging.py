@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from llama_programs import needs_the_llama_extra
-from model_folders import edit_json, save_repo
+from model_folders import edit_json, save_repo, tiny
 
 import zoo
 from zoo.converters.folder import compressed_tensors
@@ -50,7 +50,7 @@ def not_observed(result):
     ],
 )
 def test_a_language_model_that_convert_passes_is_passed_strictly(dest, options):
-    save_repo(LLAMA, **SHORT, tie_word_embeddings=dest != "a.pt")  # torch rounds a tied head apart from its table.
+    save_repo(LLAMA, **SHORT)
     floors = ANY_LOSS if "quantize" in options else {}
     result = zoo.convert_checkpoint("hf:repo", dest, **options, **floors)
     report = zoo.validate_model("hf:repo", candidate=dest, strict=True, **floors)
@@ -91,7 +91,7 @@ def test_a_result_that_nothing_ran_says_so(cli, arguments):
 def test_a_floor_is_refused_for_a_folder_that_is_not_run_and_applies_to_one_that_is():
     save_repo(LLAMA, **SHORT)
     with pytest.raises(zoo.BadInput, match="nothing runs it"):
-        zoo.convert_checkpoint("repo", "out/", dtype="fp16", max_kl=0)
+        zoo.convert_checkpoint("repo", "out/", dtype="bf16", max_kl=0)
     with pytest.raises(zoo.CheckFailed, match="KL"):
         zoo.convert_checkpoint("repo", "out/", checkpoint="repo/model.safetensors", dtype="fp16", max_kl=0)
 
@@ -117,9 +117,10 @@ def test_a_module_that_computes_something_else_than_its_config_is_refused(dest, 
 
 
 @pytest.mark.filterwarnings("ignore::zoo.ZooWarning")
-def test_a_model_that_zoo_can_not_run_still_gets_a_folder_whose_weights_are_judged(monkeypatch):
+@pytest.mark.parametrize("has_a_batch", [True, False])
+def test_a_model_that_zoo_can_not_run_still_gets_a_folder_whose_weights_are_judged(has_a_batch, monkeypatch):
     config = transformers.PatchTSTConfig(d_model=8, ffn_dim=8, num_hidden_layers=1, num_attention_heads=1)
-    model = transformers.PatchTSTModel(config)
+    model = transformers.PatchTSTModel(config) if has_a_batch else tiny("CLIPModel")
     result = zoo.convert_checkpoint(model, "out/", dtype="fp16")
     assert "outputs" in not_observed(result) and "tensors" in result.checks[-1]
     monkeypatch.setattr(to_folder.cast, "cast", lambda weights, *_: weights.mapped(doubled))
@@ -129,6 +130,22 @@ def test_a_model_that_zoo_can_not_run_still_gets_a_folder_whose_weights_are_judg
 
 def doubled(name, tensor):
     return zoo.checkpoints.arrays.from_array(tensor.numpy() * 2)
+
+
+@pytest.mark.parametrize(("dtype", "factor", "passes"), [("fp16", 1, True), ("fp16", 3e4, False), ("bf16", 3e4, True)])
+def test_a_folder_whose_activations_overflow_float16_is_discarded(dtype, factor, passes, cli):
+    model = save_repo(LLAMA, **SHORT)
+    model.model.layers[0].mlp.up_proj.weight.data *= factor
+    model.save_pretrained("repo")
+    assert cli("convert", "repo", "out/", "--dtype", dtype).status == (0 if passes else 1)
+    assert os.path.exists("out") == passes
+
+
+def test_a_folder_of_a_class_that_transformers_lacks_is_still_cast():
+    save_repo(LLAMA, **SHORT)
+    edit_json("repo/config.json", architectures=["OwnForCausalLM"], model_type="own")
+    (gap,) = zoo.convert_checkpoint("repo", "out/", dtype="fp16").unchecked
+    assert "OwnForCausalLM" in gap["why"]
 
 
 @LLAMA_CPP

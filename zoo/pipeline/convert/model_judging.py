@@ -15,7 +15,7 @@ from zoo.checkpoints.huggingface import configs, model_config, model_files
 from zoo.converters.folder.companions import copy_companion, write_config
 from zoo.converters.quantize.texts import Texts
 from zoo.converters.weights import cast
-from zoo.errors import BadInput
+from zoo.errors import BadInput, blaming
 from zoo.models import pretrained, transformers_models
 from zoo.models.batch import Batch
 from zoo.models.build import Model
@@ -63,9 +63,10 @@ def approve_model(
     with judge.opened(path, None if fits else open_streamed) as candidate:
         _unround_constants(reference, source.record)
         try:
-            batch = make_batch(task, replace(options, batch_size=_BATCH_SIZE))
+            with blaming("can't make a batch"):
+                batch = make_batch(task, replace(options, batch_size=_BATCH_SIZE))
             if fits:
-                reference.exact.run(Setup(batch, reference.weights))
+                task.derived(reference.exact.run(Setup(batch, reference.weights)).outputs, batch)
         except BadInput as error:
             gap = Gap.whole("outputs", f"nothing ran the result, as zoo can't run the model itself: {error}")
             with closing(open_streamed(path, judge.reference)) as at_rest:
@@ -87,11 +88,10 @@ def source_model(origin: Origin, parts: Parts, scratch: Path) -> Model:
     if not config.get("architectures") and config.get("model_type") in ARCHITECTURES:
         config["architectures"] = [architecture_of(config).model_class]
     write_config(folder / model_files.CONFIG, config)
-    module = _mapped(origin, record) if parts.module is None else parts.module
     for name, path in parts.companions.files.items():
         if name not in (model_files.CONFIG, *configs.QUANTIZER_FILES):
             copy_companion(path, folder / name)
-    return Model(record, module, "the source's")
+    return Model(record, _mapped(origin, record) if parts.module is None else parts.module, "the source's")
 
 
 def _mapped(origin: Origin, record: ModelRecord) -> torch.nn.Module:

@@ -52,9 +52,8 @@ class Conversion:
     warnings: list[str] = field(default_factory=list)  # about the source and its weights
     unchecked: list[dict[str, str]] = field(default_factory=list)  # each a `what`, a `why` and a `kind`
 
-    def was_not_run(self) -> None:
-        why = "nothing ran the result. `zoo validate MODEL --candidate DEST` does"
-        self.unchecked.append({"what": "outputs", "why": why, "kind": NOT_OBSERVED})
+    def was_not_run(self, more: str = "`zoo validate MODEL --candidate DEST` does") -> None:
+        self.unchecked.append({"what": "outputs", "why": f"nothing ran the result. {more}", "kind": NOT_OBSERVED})
 
     @property
     def bytes(self) -> int:

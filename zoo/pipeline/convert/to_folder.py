@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from zoo.checkpoints import writing
 from zoo.checkpoints.atomic_folder import check_destination, staged_folder
@@ -19,13 +20,16 @@ from zoo.converters import patterns
 from zoo.converters.folder.codes import check_beside_config
 from zoo.converters.folder.companions import copy_companion, write_config
 from zoo.converters.weights import cast, survival
-from zoo.errors import BadInput, warn
+from zoo.errors import BadInput, Unavailable, warn
 from zoo.flags import given
 from zoo.options import FLOORS, ConvertOptions
 from zoo.options.convert import OF_A_TEXT
 from zoo.pipeline.convert.origin import Origin
 from zoo.pipeline.convert.parts import Parts, parts_of
 from zoo.pipeline.convert.result import READ_BACK, Conversion
+
+if TYPE_CHECKING:
+    from zoo.converters.quantize.texts import Texts
 
 _HALVES = ("float16", "bfloat16")
 
@@ -39,7 +43,8 @@ def options_used(asked: ConvertOptions, has_model: bool) -> Iterator[str]:
 
 
 def convert(origin: Origin, dest: Path, asked: ConvertOptions, result: Conversion) -> None:
-    is_judged = asked.quantize or not origin.as_saved
+    # Only float16 has so little range that the activations of a faithful cast may overflow.
+    is_judged = asked.quantize or not origin.as_saved or _rounding(origin, asked) == "float16"
     if not is_judged and (floors := given(asked, *FLOORS)):
         raise BadInput(f"{floors[0]} does not apply: this folder is cast as it stands, and nothing runs it.")
     weights, texts, calibrated_on = _typed(origin.weights, asked), None, None
@@ -71,13 +76,7 @@ def convert(origin: Origin, dest: Path, asked: ConvertOptions, result: Conversio
             for name in model_files.module_folders(index):
                 (staged / name).mkdir(parents=True, exist_ok=True)
         if is_judged:
-            from zoo.pipeline.convert.model_judging import approve_model, source_model
-            from zoo.validate.backends import streamed
-
-            stored = model_config.float_types(origin.weights)
-            rounding = "int4" if asked.quantize else asked.dtype if asked.dtype in {*_HALVES} - {*stored[:1]} else None
-            model, opener = source_model(origin, source, scratch), partial(streamed.of_folder, bool(asked.quantize))
-            approve_model(staged, model, opener, asked, result, rounding, texts, stored_types=stored)
+            _approve(staged, origin, source, texts, scratch, asked, result)
             if result.quality:
                 result.quality.calibrated_on = calibrated_on
         else:
@@ -86,6 +85,33 @@ def convert(origin: Origin, dest: Path, asked: ConvertOptions, result: Conversio
     result.files = [dest / path.relative_to(staged) for path in written]
     result.tensors, result.warnings = len(parts.weights), list(weights.warnings or result.warnings)
     _report_the_rest(origin, parts, result)
+
+
+def _rounding(origin: Origin, asked: ConvertOptions) -> str | None:
+    is_narrower = asked.dtype in _HALVES and asked.dtype not in model_config.float_types(origin.weights)[:1]
+    return "int4" if asked.quantize else asked.dtype if is_narrower else None
+
+
+def _approve(
+    staged: Path,
+    origin: Origin,
+    source: Parts,
+    texts: "Texts | None",
+    scratch: Path,
+    asked: ConvertOptions,
+    result: Conversion,
+) -> None:
+    try:
+        from zoo.pipeline.convert.model_judging import approve_model, source_model
+        from zoo.validate.backends import streamed
+
+        model = source_model(origin, source, scratch)
+    except (BadInput, Unavailable) as error:
+        if asked.quantize or not origin.as_saved or given(asked, *FLOORS):
+            raise
+        return result.was_not_run(f"transformers can't load the source: {error}")  # A cast needs no model.
+    opener, stored = partial(streamed.of_folder, bool(asked.quantize)), model_config.float_types(origin.weights)
+    approve_model(staged, model, opener, asked, result, _rounding(origin, asked), texts, stored_types=stored)
 
 
 def _typed(weights: Checkpoint, asked: ConvertOptions) -> Checkpoint:

@@ -14,7 +14,7 @@ import numpy as np
 from zoo.checkpoints import arrays, notes
 from zoo.checkpoints.formats.gguf import PLAIN_TYPES
 from zoo.checkpoints.formats.gguf_writing import write_verified
-from zoo.checkpoints.huggingface import model_config
+from zoo.checkpoints.huggingface import model_config, model_files
 from zoo.checkpoints.io import atomic
 from zoo.checkpoints.tensor import Tensor
 from zoo.converters import patterns
@@ -86,6 +86,7 @@ def convert(origin: Origin, dest: Path, asked: ConvertOptions, result: Conversio
         )
         count = len(tensors)
         del tensors, rounded  # The judge needs the room.
+        files.pop(model_files.MODULES, None)  # The file is the language model, without sentence-transformers' steps.
         model = source_model(origin, parts, scratch)
         streamed = partial(opening.of_file, request=Request(), is_streamed=True)
         try:
