@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from zoo.checkpoints.tensor import Encoding as Encoding
 from zoo.checkpoints.tensor import Tensor
 from zoo.errors import BadInput
 

@@ -181,3 +181,11 @@ def test_a_saved_run_holds_later_code_to_itself_and_its_probes(cli, old, new, st
     assert cli("validate", "net.py:make", "--checkpoint", "weights.pt", *saving).status == 0
     Path("net.py").write_text(MODEL.replace(old, new))
     assert cli("validate", "net.py:make", "--checkpoint", "weights.pt", "--run", "golden.run").status == status
+
+
+def test_a_saved_run_names_the_libraries_that_have_changed_since(monkeypatch):
+    judge(model := Net(plain), None, ROWS, save_run="golden.run")
+    assert not any("made with" in note for note in zoo.validate_model(model, run="golden.run").notes)
+    before = torch.__version__
+    monkeypatch.setattr(torch, "__version__", "99.0")
+    assert f"the run was made with torch {before} (here 99.0)" in zoo.validate_model(model, run="golden.run").notes

@@ -120,7 +120,11 @@ def environment(device: torch.device) -> dict[str, Any]:
     found: dict[str, Any] = {"cpu": _cpu_name(), "threads": torch.get_num_threads()}
     if is_gpu(device):
         found |= {"gpu": api_of(device).get_device_name(device)} | ACCELERATORS[device.type].versions()
-    found |= {"python": platform.python_version(), "zoo": zoo.__version__, "torch": str(torch.__version__)}
+    return found | versions()
+
+
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version(), "zoo": zoo.__version__, "torch": str(torch.__version__)}
     for package in ("torchvision", "timm", "transformers", "onnxruntime", "onnxruntime-gpu"):
         with suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)

@@ -23,5 +23,12 @@ def heading_of(
         with flags.arithmetic(runtime.device, runtime.precision, algorithms) as read_back:
             environment = accelerators.environment(runtime.device)
             environment |= read_back if accelerators.is_gpu(runtime.device) else {}
+    elif changes := _other_versions(environment):
+        report.notes.append(f"the run was made with {', '.join(changes)}")
     report.environment = environment
     return report
+
+
+def _other_versions(made_with: dict[str, object]) -> list[str]:
+    here = accelerators.versions()
+    return [f"{name} {made_with[name]} (here {own})" for name, own in here.items() if made_with.get(name, own) != own]
