@@ -200,8 +200,18 @@ def answers(name, folder):
             seen["pairs"] = pipe([{"text": text, "text_pair": texts()[1]} for text in texts()], **options)
     if pipe.tokenizer is not None:
         seen["tokens"] = tokens(pipe.tokenizer)
-    processor = type(preprocessing_of(task, folder))
-    return seen | {"numbers of labels": pipe.model.config.label2id, "processor": processor}
+    is_joint = isinstance(preprocessing_of(task, folder), transformers.ProcessorMixin)
+    return seen | {"numbers of labels": pipe.model.config.label2id, "has a joint processor": is_joint}
+
+
+@torch.no_grad()
+def one_batch(name, folder):
+    """The network's first output on fixed tensors, as a usual parity test takes it."""
+    model = getattr(transformers, KINDS[name][0]).from_pretrained(folder)
+    waves = torch.arange(1536.0).sin()
+    given = {"input_ids": torch.arange(16).view(2, 8) + 4, "pixel_values": waves.view(2, 3, 16, 16)}
+    inputs = {model.main_input_name: given.get(model.main_input_name, waves[None])}
+    return model(**inputs, **{"decoder_input_ids": given["input_ids"]} if KINDS[name][3] == "translation" else {})[0]
 
 
 def tokens(tokenizer):
@@ -248,5 +258,5 @@ def same(one, other):
         return len(one) == len(other) and all(map(same, one, other))
     if isinstance(one, torch.Tensor | np.ndarray | np.floating | float):
         one, other = (torch.as_tensor(held).double() for held in (one, other))
-        return one.shape == other.shape and torch.allclose(one, other, 1e-6, 1e-7)
+        return one.shape == other.shape and torch.allclose(one, other, 1e-5, 1e-5)  # A cache moves them by 3e-6.
     return one == other

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import random
 import shutil
 import tempfile
@@ -100,10 +101,14 @@ def runs(model_name, seed, faulty):
             raise
         except BaseException:  # A panic in tokenizers is no Exception.
             changed = True
+        tolerance = math.inf
+        with contextlib.suppress(Exception):
+            found, meant = (folder_models.one_batch(model_name, one).double() for one in (folder, source))
+            tolerance = float(((found - meant).abs() / (1 + meant.abs())).nan_to_num(math.inf).max())
         try:
             report = zoo.validate_model(str(source), candidate=folder, device="cpu", strict=not faulty)
             passed, summary = report.passed, report.summary
         except zoo.ZooError as error:
             passed, summary = False, f"refused: {error}"
-    found = {"edit": edit, "changed": changed, "passed": passed, "summary": summary}
-    return {"kind": "folder", "model": model_name, "seed": seed} | found
+    seen = {"edit": edit, "changed": changed, "tolerance": tolerance, "passed": passed, "summary": summary}
+    return {"kind": "folder", "model": model_name, "seed": seed} | seen

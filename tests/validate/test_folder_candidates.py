@@ -246,6 +246,6 @@ def test_a_pooler_may_be_unpublished_only_where_no_output_needs_it():
 @pytest.mark.parametrize("name", folders.DEVELOPED_ON)
 def test_random_edits_are_judged_as_the_libraries_answer(name):
     honest = folders.runs(name, 1, faulty=False)
-    assert honest["passed"] and not honest["changed"], honest
+    assert honest["passed"] and not honest["changed"] and honest["tolerance"] < 1e-5, honest
     changed = [run for run in (folders.runs(name, seed, faulty=True) for seed in range(3)) if run["changed"]]
     assert changed and not [run for run in changed if run["passed"]]
