@@ -97,7 +97,7 @@ def tokens(config):
 
 def output_of(model, batch):
     output = model(**batch) if "x" not in batch else model(batch["x"])
-    return without_padding(output if isinstance(output, torch.Tensor) else output[0], batch)
+    return without_padding(output if isinstance(output, torch.Tensor) else output.logits, batch)
 
 
 def without_padding(output, batch):

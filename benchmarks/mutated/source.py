@@ -35,7 +35,7 @@ def answers(model, batches):
         seen = [networks.attempt(networks.output_of, model.eval(), batch) for batch in batches]
         if hasattr(model, "generate"):
             seen.append(networks.attempt(next_token, model, batches[0]["input_ids"]))
-    return seen + [networks.attempt(gradients, copy.deepcopy(model), batch) for batch in (batches[0], batches[3])]
+    return seen + [networks.attempt(gradients, model, batch) for batch in (batches[0], batches[3])]
 
 
 def next_token(model, ids):
@@ -43,6 +43,7 @@ def next_token(model, ids):
 
 
 def gradients(model, batch):
+    model = copy.deepcopy(model)
     torch.manual_seed(0)
     output = networks.output_of(model.train(), batch)
     (output * torch.linspace(-1, 2, output.numel()).view(output.shape)).sum().backward()
@@ -159,7 +160,7 @@ def built(network, tree):
     exec(compile(tree, "port.py", "exec"), vars(module))
     port = network.build(module)
     port.load_state_dict(network.model.state_dict())
-    return port.eval()
+    return copy.deepcopy(port.eval())
 
 
 def runs(model_name, seed, faulty):
@@ -170,9 +171,9 @@ def runs(model_name, seed, faulty):
         tree, edit = edited(network, lines, changed_node if faulty else same_node, chance)
         if isinstance(port := networks.attempt(built, network, tree), Exception):
             continue
-        found = answers(copy.deepcopy(port), network.batches)
+        found = answers(port, network.batches)
         changed = networks.differ(found, wanted)
         if not isinstance(found[0], Exception) and (faulty or not changed):
             break
     seen = {"edit": edit, "changed": changed, "tolerance": networks.tolerance_needed(found[0], wanted[0])}
-    return seen | verdict(network.reference, port, inputs=network.inputs)
+    return seen | verdict(network.reference, built(network, tree), inputs=network.inputs)

@@ -69,7 +69,8 @@ def test_a_shape_that_two_outputs_have_is_not_guessed():
     options = {"task": "embed", "inputs": inputs, "checks": "inference"}
     report = judged("bert", pooled, **options)
     assert not report.passed and "--output" in report.summary
-    assert judged("bert", pooled, output="sentence_embedding", **options).passed
+    report = judged("bert", pooled, output="sentence_embedding", **options)
+    assert [row.name for row in report.failed_checks] == ["varied inputs"]  # Its mean counts the padding.
     assert not judged("bert", pooled, output="pooler_output", **options).passed
 
 

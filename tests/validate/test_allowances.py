@@ -305,6 +305,18 @@ def one_channel_cancels(faulty):
     return judge(with_sizes(1e-3), with_sizes(1.05e-3 if faulty else 1e-3))
 
 
+@case("lost in a probe")
+def cancels_when_large(faulty):
+    def losing(change):
+        def how(self, x):
+            offset = (x.abs().amax() > 9) * 1e7
+            return self.net((x + offset) - offset), change(x)
+
+        return Net(how)
+
+    return judge(losing(lambda x: x.clamp(-9, 9)), losing(lambda x: x.clamp(-9, 99 if faulty else 9)))
+
+
 @case("tied outputs")
 def order_of_close_scores(faulty):
     def ordering(by):

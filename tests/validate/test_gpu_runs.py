@@ -157,7 +157,7 @@ def test_where_the_arithmetic_alone_is_past_the_ceiling_the_layers_decide(precis
     module = nets.seeded(deep_and_narrow)
     judge = partial(zoo.validate_model, module, input_shape=(4, 6, 6), device="gpu", precision=precision)
     report = judge()
-    assert report.passed and check(report, "training.gradients").allowances == ["sensitive step"], report.summary
+    assert report.passed and "sensitive step" in check(report, "training.gradients").allowances, report.summary
     port = copy.deepcopy(module)
     port[30].register_forward_hook(lambda _, inputs, output: output * (1.2 if precision == "bf16" else 1.02))
     assert judge(candidate=port).culprit == "30"

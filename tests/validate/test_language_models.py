@@ -83,10 +83,18 @@ def test_a_folder_that_is_only_written_otherwise_passes(folders):
         "layer_norm_epsilon": 9.99999975e-06,
     }
     config = json.loads(Path("copy/config.json").read_text()) | changes
-    Path("copy/config.json").write_text(json.dumps(config, indent=1), "utf-8-sig", newline="\r\n")
+    Path("copy/config.json").write_text(json.dumps(config, indent=1), newline="\r\n")
     Path("copy/chat_template.jinja").write_text("{# the same #}" + Path("copy/chat_template.jinja").read_text())
     report = judged(folders["gpt2"], "copy", strict=True)
     assert report.passed and check(report, "weights.chat template").compared, report.summary
+
+
+def test_a_byte_order_mark_that_transformers_stops_at_is_named(folders):
+    shutil.copytree(folders["gpt2"], "copy")
+    Path("copy/config.json").write_text(Path("copy/config.json").read_text(), "utf-8-sig")
+    with pytest.raises(OSError, match="not a valid JSON"):
+        transformers.AutoConfig.from_pretrained("copy")
+    assert "config.json starts with a byte order mark" in judged(folders["gpt2"], "copy").summary
 
 
 def test_a_folder_without_the_models_tokenizer_fails(folders):

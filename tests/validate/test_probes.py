@@ -7,6 +7,7 @@ import nets
 import pytest
 import repos
 import torch
+from mutated import folder_models
 from support import check, exported, failed
 from torch import nn
 from torch.nn import functional
@@ -129,6 +130,7 @@ def test_a_graph_is_probed_only_along_the_axes_that_it_declares_free():
 
 def test_a_reranker_gets_pairs_and_is_measured_by_its_ranking():
     repos.saved("bert-classes", num_labels=1, initializer_range=0.15)
+    folder_models.word_pieces().save_pretrained("repo")
     port = zoo.load_model("./repo")
     report = judge("./repo", copy.deepcopy(port).half(), None, checks="inference")
     assert report.passed and check(report, "inference.ordered pairs").status == "passed"

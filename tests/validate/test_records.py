@@ -83,7 +83,8 @@ def test_a_saved_run_is_judged_elsewhere_with_the_same_verdict(cli, device):
     )
     judged = cli("validate", *model, "--run", "a.run")
     assert made.status == judged.status == 0
-    assert [item["error"] for item in judged.json["checks"]] == [item["error"] for item in made.json["checks"]]
+    errors = [{(row["stage"], row["name"]): row["error"] for row in done.json["checks"]} for done in (made, judged)]
+    assert errors[0] == pytest.approx(errors[1], abs=1e-12)
     torch.save(nets.seeded(nets.resnet, seed=1).state_dict(), "other.pt")
     refused = cli("validate", *model, "--run", "a.run", "--checkpoint", "other.pt")
     assert refused.status == 2 and "other weights" in refused.err

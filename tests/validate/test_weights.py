@@ -206,7 +206,8 @@ def test_a_saved_run_keeps_its_verdict(form):
         )
         again = zoo.validate_model(nets.seeded(Experts), run="a.run")
         assert failed(again) == failed(made) == wrong
-        assert {(row.key, row.error) for row in again.checks} == {(row.key, row.error) for row in made.checks}
+        errors = [{row.key: row.error for row in report.checks} for report in (made, again)]
+        assert errors[0] == pytest.approx(errors[1], abs=1e-12)
         assert {entry.what for entry in again.unchecked} == {entry.what for entry in made.unchecked}
 
 

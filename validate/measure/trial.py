@@ -143,6 +143,7 @@ class Trial:
         """In a lower precision the input of a decision has drifted, so a flip there says nothing by its distance."""
         flip = math.inf if self.is_coarse else self.bounds("decisions").least
         channels_last = self.runtime.channels_last or bool(self.watch and self.watch.channels_last)
+        channels_last |= any(held.ndim > 3 and not held.is_contiguous() for held in self.setup.batch.tensors.values())
         decided = [held for held in self.run.outputs.values() if not (held.is_floating_point() or held.is_complex())]
         margin = TIED_OUTPUTS[self.runtime.arithmetic]
         ties = Ties(decided, margin) if decided and self.runtime.replicas == 1 else None

@@ -205,6 +205,12 @@ ALLOWANCES = [
         bound="That part is left to the check of the whole",
     ),
     Allowance(
+        "lost in a probe",
+        (*OTHER_BATCHES, *OTHER_STEPS),
+        "The baseline error of that tensor is at least a third of the candidate's, and that is past the ceiling",
+        bound="That tensor is left to the first batch",
+    ),
+    Allowance(
         "tied outputs",
         _OF_OUTPUTS,
         "The reference's own scores behind an argmax, an order, a comparison or a rounding that the model returns",

@@ -30,18 +30,20 @@ def batch_sizes(trial: Trial) -> Variations:
 
 
 def other_sizes(trial: Trial) -> Variations:
-    """Odd ones, smaller and larger, and those on the other side of each condition that the code puts on a size."""
+    """Odd, lopsided, smaller and larger ones, and the other side of each condition that the code puts on a size."""
     batch = _small(trial)
     bounds = trial.case.reference.original.size_bounds(replace(trial.reference_setup, batch=batch))
     if trial.case.candidate.is_port:
         bounds |= trial.runtime.size_bounds(replace(trial.setup, batch=batch))
     for axes in _axes(batch):
         sizes = [next(iter(batch.tensors.values())).shape[axis] for axis in axes]
+        # 2^n - 1 stays odd through strides that round down, and 2^n + 1 through those that round up.
         wanted = [
-            [size * 2 // 3 | 1 for size in sizes],
-            [size + 1 + 2 * at + size % 2 for at, size in enumerate(sizes)],
+            [max(2 ** (size.bit_length() - 1) - 1, 1) for size in sizes],
+            [2 ** (size - 1).bit_length() + 1 + 2 * at for at, size in enumerate(sizes)],
         ]
         wanted += [[2 * sizes[0] + 1] * len(sizes)] * (len(sizes) == 1) + [[size * 3 // 2 for size in sizes]]
+        wanted += [[*sizes[:at], size // 3 | 1, *sizes[at + 1 :]] for at, size in enumerate(sizes)]
         crossing = sorted({bound + (1 if bound >= size else -1) for size, bound in bounds if size in sizes})
         wanted += [[size] * len(sizes) for size in crossing if 0 < size <= _MOST_GROWTH * sizes[0]][:_MOST_BOUNDS]
         for new in dict.fromkeys(map(tuple, wanted)):
@@ -62,6 +64,9 @@ def varied_inputs(trial: Trial) -> Variations:
         if is_constant and name != "token_type_ids":  # Those vary in a task's pairs.
             other = replace(batch, inputs=batch.inputs | {name: _varied(name, held, trial.setup.seed)})
             yield f"{name} varied", replace(trial.setup, batch=other)
+        elif name == "attention_mask" and isinstance(held, torch.Tensor) and not held.is_floating_point():
+            other = replace(batch, inputs=batch.inputs | {name: torch.ones_like(held)})  # Libraries then drop the mask.
+            yield "with no padding", replace(trial.setup, batch=other)
     yield from ((words, replace(trial.setup, batch=other)) for words, other in task.other_batches(batch))
 
 

@@ -35,8 +35,8 @@ def compared(
     is_watched = trial.watching_changes_it or any(trial.decisions)  # Then the reference has to follow it.
     for label, setup in variations:
         other = replace(trial, setup=setup, is_watched=is_watched)
-        with suppress(RunFailed):  # of the reference
-            if found := _errors(other, kind):
+        with suppress(RunFailed):  # of the reference, in float64
+            if found := _the_model_takes_it(other) and _errors(other, kind):
                 worst = max(found, key=found.__getitem__)
                 errors[key := ": ".join(filter(None, (label, worst)))] = found[worst]
                 others[key] = other
@@ -79,12 +79,20 @@ def _open_ties(others: Mapping[str, Trial]) -> Size:
     return {key: float(bool(one.reference.open_ties or one.watching_changes_it)) for key, one in others.items()}
 
 
+def _the_model_takes_it(trial: Trial) -> bool:
+    """Asked first, since an index out of range would take a GPU down for the rest of the process."""
+    try:
+        trial.case.reference.original.run(Setup(trial.setup.batch, trial.weights))
+    except Exception:
+        return False
+    return True
+
+
 def _errors(trial: Trial, kind: str) -> Errors:
     try:
         run = trial.run
     except RunFailed as failure:
-        trial.case.reference.exact.run(trial.reference_setup)
-        trial.case.reference.original.run(trial.reference_setup)
+        trial.case.reference.exact.run(trial.reference_setup)  # in this stage, and after the earlier call
         return {"": metrics.broken(f"the candidate {failure.how}")}
     except BadInput:
         return {}  # It says that it takes no such batch.
@@ -92,9 +100,10 @@ def _errors(trial: Trial, kind: str) -> Errors:
     if any(held.isnan().any() for held in reference.outputs.values() if held.is_floating_point()):
         return {}
     errors = trial.errors[kind]
-    if not all(error < float("inf") for error in errors.values()) and trial.baseline:
-        # Where the model's own code is lost in this arithmetic too, the candidate is not to blame.
-        errors = {name: error for name, error in errors.items() if trial.baseline_errors[kind][name] < float("inf")}
+    if metrics.worst(errors) > (most := trial.bounds(kind).most) and trial.baseline:
+        # Where the model's own code is as lost in this arithmetic, the candidate is not to blame.
+        own = trial.baseline_errors[kind]
+        errors = {name: error for name, error in errors.items() if not most < error <= 3 * own.get(name, 0.0)}
     if trial.setup.earlier and trial.stage == "inference":
         errors = errors | deviations.state_errors(run, reference, trial.setup.weights, trial.weights)
         if changed := [name for name in run.changed_inputs if name not in reference.changed_inputs]:

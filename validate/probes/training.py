@@ -70,7 +70,7 @@ def _with_dropout(trial: Trial, setup: Setup) -> Iterator[Finding]:
         yield trial.measured(DROPOUT, {"rates": metrics.broken(why)}, trials=trials)
     elif ours and [kind for kind, _ in ours] == [kind for kind, _ in theirs]:
         yield from compared(trial, DROPOUT, [("with dropout on", setup)])
-    elif ours or trial.case.plan.is_saved:  # A later run is to see that there was none.
+    elif ours or trial.case.plan.is_saved or not trial.runtime.can_repeat:  # A later run is to see that there was none.
         yield trial.measured(DROPOUT, {"rates": 0.0}, trials=trials)
 
 

@@ -179,4 +179,5 @@ def _beside_the_library(side: Texts, config: Any) -> Iterator[Finding]:
             yield Gap.of("kernels", [value], f"config.json names them in {key}, and they may be a repo's code")
     for path in map(side.files.get, (model_files.CONFIG, model_files.GENERATION_CONFIG)):
         if path and path.read_bytes().startswith(codecs.BOM_UTF8):
-            yield Note(f"{path.name} starts with a byte order mark. zoo reads past it, and transformers does not")
+            why = f"{path.name} starts with a byte order mark, so transformers does not read it. Save it without one"
+            yield Fault("weights", "files", why)

@@ -19,7 +19,7 @@ from zoo.validate.backends.module.state import placed
 from zoo.validate.backends.saved import file as saved_runs
 from zoo.validate.backends.saved.file import SavedRun, Settings
 from zoo.validate.core import metrics
-from zoo.validate.core.report import Check, Report
+from zoo.validate.core.report import FLOAT_COPY, Check, Report
 from zoo.validate.core.runtime import Tensors, widened
 from zoo.validate.core.subject import Subject
 from zoo.validate.engine.run import Outcome
@@ -87,7 +87,11 @@ def saved_if_asked(outcome: Outcome, options: ValidateOptions) -> Report:
         if name not in case.reference.weights
         or not metrics.same_bits(widened(t), widened(case.reference.weights[name]))
     }
-    carried = outcome.beside + [row for row in rows if row.name in _ONLY_WHERE_IT_RAN or _is_a_crash(row)]
+    carried = outcome.beside + [
+        replace(row, name=FLOAT_COPY * bool(candidate.float_copy) + row.name)
+        for row in rows
+        if row.name in _ONLY_WHERE_IT_RAN or _is_a_crash(row)
+    ]
     probes = [one for verdict in outcome.verdicts.values() for one in verdict.probes]
     path = Path(options.save_run).expanduser()
     saved = SavedRun(settings, case.batch, runs, differing, case.meaning.decoded, carried, report.unchecked, probes)
