@@ -145,6 +145,11 @@ class Checkpoint(Mapping[str, Tensor]):
 
         return replace(self, entries={key: map_entry(key, entry, once) for key, entry in self.entries.items()})
 
+    def tied(self, groups: list[list[str]]) -> Checkpoint:
+        first = {name: self[group[0]] for group in groups for name in group}
+        entries = {key: map_entry(key, entry, first.get) for key, entry in self.entries.items()}
+        return replace(self, entries=entries)
+
     def without_prefix(self, prefix: str) -> Checkpoint:
         if not any(key.startswith(prefix) for key in self.entries):
             raise BadInput(f"no name starts with {prefix!r}; the first is {next(iter(self.entries))!r}")

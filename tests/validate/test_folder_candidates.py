@@ -187,6 +187,18 @@ def test_a_dense_step_may_be_rounded_and_no_more():
     assert "2_Dense: linear.bias" in judged().summary
 
 
+def test_strict_passes_a_graph_with_a_dense_step():
+    copy_of("sentence-bert")
+    zoo.convert_checkpoint("./model", "model.onnx")
+    assert zoo.validate_model("./model", candidate="model.onnx", device="cpu", strict=True).passed
+
+
+def test_strict_passes_a_module_that_also_returns_its_cache():
+    copy_of("llama")
+    port = transformers.AutoModelForCausalLM.from_pretrained("copy", use_cache=True)
+    assert zoo.validate_model("./model", candidate=port, device="cpu", strict=True).passed
+
+
 @pytest.mark.parametrize("file", ["chat_template.jinja", "additional_chat_templates/tool_use.jinja"])
 def test_a_chat_template_that_drops_tools_fails(file):
     copy_of("llama")

@@ -9,6 +9,8 @@ from zoo.validate.core.report import WHOLE_MODEL
 from zoo.validate.devices.accelerators import is_gpu
 from zoo.validate.measure.trial import Trial
 
+_CACHES = ("cache.", "past_key_values.")
+
 
 def check(trial: Trial) -> Iterator[Finding]:
     if not trial.errors["outputs"]:
@@ -42,7 +44,9 @@ def _outputs_left_out(trial: Trial) -> Iterator[Finding]:
     missing = (name for name in reference.others if name not in run.others and name not in run.outputs)
     yield Gap.of(kind, missing, "they are no tensors, and the candidate does not return them", could)
     extra = [*(name for name in run.others if name not in reference.others), *paired.extra]
-    yield Gap.of(kind, extra, "only the candidate returns them")
+    cache = [name for name in extra if name.startswith(_CACHES) and trial.case.task.can_generate]
+    yield Gap.of(kind, (name for name in extra if name not in cache), "only the candidate returns them")
+    yield Gap.of(kind, cache, "they are its cache, which decoding judges", applies=False)
     why = "--output leaves them out" if trial.case.plan.outputs else "the candidate lacks them, and they don't count"
     yield Gap.of(kind, paired.not_judged, why, applies=False)
     renamed = [f"{own} as {name}" for name, own in paired.own_names.items() if own != name]

@@ -55,18 +55,19 @@ def compare(case: Case) -> tuple[Meaning, list[Finding]]:
     meaning = case.candidate.meaning or meaning
     covers = items("weights", compared | absent.covered)
     findings: list[Finding] = [Measurement("weights", "tensors", errors, covers, {**evidence})] * bool(errors)
-    return meaning, [*findings, *absent.gaps, *_without_a_counterpart(extra, near)]
+    return meaning, [*findings, *absent.gaps, *_without_a_counterpart(extra, near, case)]
 
 
-def _without_a_counterpart(extra: list[Weight], is_adjusted: bool) -> list[Gap]:
-    """A quantizer that rescales or corrects weights adds vectors, which only the outputs can judge."""
-    names: list[list[str]] = [[], []]
+def _without_a_counterpart(extra: list[Weight], is_adjusted: bool, case: Case) -> Iterator[Gap]:
+    """Only the outputs can judge a quantizer's vectors, and the weights of the steps after the module."""
+    sizes = {tensor.numel() for tensor in case.task.own_weights()}
+    names: dict[str | None, list[str]] = defaultdict(list)
     for weight in extra:
-        names[is_adjusted and not weight.is_matrix].append(f"{weight.name} (candidate's)")
-    return [
-        Gap.of("weights", names[False], "the model has no tensor that they stand for"),
-        Gap.of("weights", names[True], "they are a quantizer's factors and corrections", applies=False),
-    ]
+        whose = "a quantizer's factors and corrections" if is_adjusted and not weight.is_matrix else None
+        names["of the steps after the model" if weight.values.numel() in sizes else whose].append(weight.name)
+    for whose, some in names.items():
+        why = f"they are {whose}" if whose else "the model has no tensor that they stand for"
+        yield Gap.of("weights", (f"{name} (candidate's)" for name in some), why, applies=not whose)
 
 
 def tied_copies(copies: Sequence[Weight], weights: Tensors) -> Iterator[Finding]:

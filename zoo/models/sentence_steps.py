@@ -60,6 +60,7 @@ _POOLINGS: dict[str, tuple[str, Callable[[torch.Tensor, torch.Tensor], torch.Ten
 class SentenceSteps:
     poolings: tuple[str, ...]
     after: tuple[Step, ...] = ()
+    weights: tuple[torch.Tensor, ...] = ()  # those that they apply
 
     def __call__(self, tokens: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
         """In the type of the tokens."""
@@ -78,7 +79,9 @@ class SentenceSteps:
             raise UnknownStep(f"zoo does not know the step {unknown[0]} in its {_INDEX}")
         with blaming(f"can't read the steps that the {_INDEX} of {record.name} lists"):
             poolings = poolings_of(_json(record, listed[0][1] / "config.json"))
-            return cls(poolings, tuple(_AFTER[kind](record, folder) for kind, folder in listed[1:]))
+            weighted = (folder for kind, folder in listed if kind in ("Dense", "LayerNorm"))
+            weights = tuple(tensor for folder in weighted for tensor in weights_of(record, folder).values())
+            return cls(poolings, tuple(_AFTER[kind](record, folder) for kind, folder in listed[1:]), weights)
 
 
 def lists_steps(record: ModelRecord) -> bool:

@@ -60,6 +60,10 @@ class Task:
         kind = Text if takes_tokens(self.module) else audio.Audio if self.main_input in audio.INPUTS else Images
         return kind(self.model, self.input_shape)
 
+    def own_weights(self) -> tuple[torch.Tensor, ...]:
+        """Those that it applies after the module."""
+        return ()
+
     # Batches
 
     def batch_of(self, samples: Sequence[Any], kind: str) -> Batch:

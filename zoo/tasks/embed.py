@@ -46,6 +46,9 @@ class Embed(Task):
             warn(f"{self.model.record.name} gets no {SENTENCE}, and is measured by the mean of its tokens: {error}")
             return None
 
+    def own_weights(self) -> tuple[torch.Tensor, ...]:
+        return self.steps.weights if self.steps else ()
+
     def counted(self, names: Collection[str]) -> list[str]:
         # A text model's pooler is left over from pretraining. An image model's output there is its embedding.
         wanted = (TOKENS, SENTENCE) if takes_tokens(self.module) else (TOKENS, POOLED)

@@ -31,6 +31,10 @@ class Quality:
         top1, floor = next(((one.value, one.limit) for one in figures if one.name == TOP1), (None, None))
         return cls(ratio.error or 0.0, ratio.limit or 0.0, measured_on, top1, floor, figures=list(figures))
 
+    @property
+    def passed(self) -> bool:
+        return self.snr_db >= self.min_snr_db and all(figure.passed for figure in self.figures)
+
     def __str__(self) -> str:
         figures = "".join(f", {figure}" for figure in self.figures if figure.limit is not None)
         ratio = f"{self.snr_db:.1f} dB (floor {self.min_snr_db:g})"

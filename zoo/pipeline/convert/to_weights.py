@@ -87,7 +87,7 @@ def tensor_quality(ratios: dict[str, float], asked: ConvertOptions) -> Quality:
     worst = sorted(ratios, key=ratios.__getitem__)
     measured_on = f"the worst tensor, {worst[0]}. With --model, the outputs are measured"
     quality = Quality(ratios[worst[0]], floor, measured_on, tensor_snr_db=ratios)
-    if not quality.snr_db >= floor:
+    if not quality.passed:
         below = "".join(f"\n  {name}  {ratios[name]:.1f} dB" for name in worst[:10] if ratios[name] < floor)
         raise CheckFailed(
             f"these tensors are below the floor of {floor:g} dB, so the result was discarded:{below}\n"
