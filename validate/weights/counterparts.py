@@ -15,6 +15,7 @@ _SAMPLED = 512
 _NEAR_MATRIX, _NEAR_VECTOR = 0.25, 0.05  # Many vectors are all near 1.
 _SAME_SIGNS, _FEWEST_SIGNS = 0.9, 32
 _OFFERED = 6
+_Sampled = tuple[list[Part], torch.Tensor, torch.Tensor, torch.Tensor]  # with their samples, norms and signs
 
 
 class Counterparts:
@@ -30,7 +31,7 @@ class Counterparts:
         return Form((Part(origin),), weight.values.shape) if origin and fits else None
 
     def by_name(self, weight: Weight) -> list[Form]:
-        origins = [origin for origin in self._origins if origin.name == weight.counterpart]
+        origins = self._named.get(weight.counterpart or "", [])
         shape = weight.values.shape
         parts = [part for origin in origins for part in parts_of(origin) if part.share == 1]
         forms = [Form((part,), shape) for part in parts if _shape(part) == _squeezed(shape)]
@@ -59,7 +60,8 @@ class Counterparts:
     def by_shape(self, weight: Weight, free: Iterable[str]) -> list[Form]:
         """Of the first free matrix that could have this shape."""
         for name in free:
-            parts = [part for o in self._origins if o.name == name for part in parts_of(o) if part.share == 1]
+            origins = (o for o in self._named.get(name, ()) if o.values.numel() == weight.values.numel())
+            parts = [part for origin in origins for part in parts_of(origin) if part.share == 1]
             if fitting := [part for part in parts if _shape(part) == _squeezed(weight.values.shape)]:
                 return [Form((part,), weight.values.shape) for part in fitting]
         return []
@@ -78,27 +80,37 @@ class Counterparts:
         return [origin for origin in (*self.stored.values(), *self.computed()) if origin.values.is_floating_point()]
 
     @cached_property
-    def _samples(self) -> Callable[[int], tuple[list[Part], torch.Tensor]]:
+    def _named(self) -> dict[str, list[Origin]]:
+        found: dict[str, list[Origin]] = {}
+        for origin in self._origins:
+            found.setdefault(origin.name, []).append(origin)
+        return found
+
+    @cached_property
+    def _samples(self) -> Callable[[int], _Sampled]:
         by_size: dict[int, list[Part]] = {}
         for part in (part for origin in self._origins for part in parts_of(origin)):
             by_size.setdefault(round(part.share * part.origin.values.numel()), []).append(part)
         return cache(partial(_sampled_parts, by_size))
 
     def _near(self, values: torch.Tensor, is_matrix: bool) -> list[Part]:
-        parts, samples = self._samples(values.numel())
+        parts, samples, norms, signs = self._samples(values.numel())
         if not parts:
             return []
         sample = _sample(values)
-        distances = (samples - sample).norm(dim=1) / samples.norm(dim=1).clamp(min=1e-30)
+        distances = torch.cdist(samples, sample[None], compute_mode="donot_use_mm_for_euclid_dist")[:, 0] / norms
         near = distances < (_NEAR_MATRIX if is_matrix else _NEAR_VECTOR)
-        signs = samples.sign() * sample.sign()
-        counted, negative = signs.count_nonzero(1), int((sample < 0).sum())
-        if is_matrix and not near.any() and min(negative, int((sample > 0).sum())) > _FEWEST_SIGNS / 4:
-            near = (counted >= _FEWEST_SIGNS) & ((signs > 0).sum(1) > _SAME_SIGNS * counted)
-        # Rescaled channels keep their signs. Of parts that are as near, a whole and plain one is the likelier.
-        penalty = torch.tensor([1e-7 * (part.arrange is not as_it_is) + 1e-7 * (part.share < 1) for part in parts])
-        order = (distances + penalty).masked_fill(~near, torch.inf).argsort(stable=True)
-        return [parts[at] for at in order[: min(int(near.sum()), _OFFERED)]]
+        if is_matrix and not near.any() and min(int((sample < 0).sum()), int((sample > 0).sum())) > _FEWEST_SIGNS / 4:
+            # Rescaled channels keep their signs.
+            own = sample.sign().float()
+            counted = signs.abs() @ own.abs()
+            near = (counted >= _FEWEST_SIGNS) & ((signs @ own + counted) / 2 > _SAME_SIGNS * counted)
+
+        def rank(at: int) -> float:
+            """Of parts that are as near, a whole and plain one is the likelier."""
+            return float(distances[at]) + 1e-7 * (parts[at].arrange is not as_it_is) + 1e-7 * (parts[at].share < 1)
+
+        return [parts[at] for at in sorted(near.nonzero()[:, 0].tolist(), key=rank)[:_OFFERED]]
 
 
 def with_rows_of(weight: Weight, origin: Origin) -> Iterator[torch.Tensor]:
@@ -108,9 +120,10 @@ def with_rows_of(weight: Weight, origin: Origin) -> Iterator[torch.Tensor]:
         yield torch.cat([values, values.new_zeros(exact.shape)])[: len(exact)]
 
 
-def _sampled_parts(by_size: dict[int, list[Part]], size: int) -> tuple[list[Part], torch.Tensor]:
+def _sampled_parts(by_size: dict[int, list[Part]], size: int) -> _Sampled:
     parts = by_size.get(size, []) if size else []
-    return parts, torch.stack([_sample(part.arrange(part.origin.values)) for part in parts] or [torch.zeros(0)])
+    samples = torch.stack([_sample(part.arrange(part.origin.values)) for part in parts] or [torch.zeros(0)])
+    return parts, samples, samples.norm(dim=1).clamp(min=1e-30), samples.sign().float()
 
 
 def _sample(values: torch.Tensor) -> torch.Tensor:
