@@ -106,7 +106,7 @@ def without_padding(output, batch):
 
 
 def distance(found, wanted):
-    if isinstance(found, Exception) or found.shape != wanted.shape:
+    if not isinstance(found, torch.Tensor) or found.shape != wanted.shape:
         return math.inf
     return float(((found.double() - wanted).norm() / wanted.norm().clamp(min=1e-30)).nan_to_num(math.inf))
 

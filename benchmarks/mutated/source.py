@@ -173,7 +173,7 @@ def runs(model_name, seed, faulty):
             continue
         found = answers(port, network.batches)
         changed = networks.differ(found, wanted)
-        if not isinstance(found[0], Exception) and (faulty or not changed):
+        if isinstance(found[0], torch.Tensor) and (faulty or not changed):
             break
     seen = {"edit": edit, "changed": changed, "tolerance": networks.tolerance_needed(found[0], wanted[0])}
     return seen | verdict(network.reference, built(network, tree), inputs=network.inputs)

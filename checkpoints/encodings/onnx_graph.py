@@ -13,6 +13,7 @@ from zoo.checkpoints.arrays import as_type, computed
 from zoo.checkpoints.checkpoint import Checkpoint
 from zoo.checkpoints.dtypes import is_float
 from zoo.checkpoints.encodings import rows
+from zoo.checkpoints.encodings.affine import Affine
 from zoo.checkpoints.encodings.grid import FP4, Grid, integers
 from zoo.checkpoints.huggingface.configs import QUANTIZATION
 from zoo.checkpoints.io.streams import viewed, zeros
@@ -193,7 +194,7 @@ def _affine(codes: Tensor, scale: Tensor, zero: Tensor | None, bits: int, axis: 
 def _recurrent(codes: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
     """[directions, inputs, gates], for a weight that was [directions, gates, inputs]."""
     block = (1 if scale.size > 1 else codes.shape[0], codes.shape[1], 1 if len(scale.shape) > 1 else codes.shape[2])
-    grid = Grid("onnx-int8", 8, integers(8), block)
+    grid = Grid("onnx-int8", 8, integers(8 - Affine.of_codes(codes.numpy(), None).halved), block)
     return rows.transposed(rows.coded(rows.scaled(codes, scale, block, zero), grid, codes, scale, zero))
 
 

@@ -218,6 +218,12 @@ def test_drawn_faults_and_honest_twins(kind):
         assert honest["passed"] and faulty["caught"], (honest, faulty)
 
 
+@pytest.mark.parametrize(("seed", "model", "way"), [(300020, "recurrent", "dynamic"), (300015, "convolutional", "QDQ")])
+def test_seven_bit_lstms_and_calibrated_ranges_are_no_alarm(seed, model, way):
+    found = by_kind.run("Quantized or fp16 ONNX", seed, faulty=False)
+    assert (found["model"], found["way"], found["passed"]) == (model, way, True), found
+
+
 def test_a_quantized_model_is_compared_with_its_file():
     module = torch.ao.quantization.quantize_dynamic(nets.seeded(Experts))
     judge = partial(zoo.validate_model, module, inputs=IDS, device="cpu")
