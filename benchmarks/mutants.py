@@ -49,7 +49,7 @@ def main():
     parser.add_argument("--kinds", nargs="+", default=list(KINDS), choices=KINDS)
     parser.add_argument("--mutants", type=int, default=340, help="for each kind")
     parser.add_argument("--honest", type=int, default=100, help="for each kind")
-    parser.add_argument("--first-seed", type=int, default=5000)
+    parser.add_argument("--first-seed", type=int, default=6000)
     parser.add_argument("--developed-on", action="store_true", help="the models that zoo was developed with")
     parser.add_argument("--json", type=Path, help="write every run here")
     asked, rows = parser.parse_args(), {}

@@ -62,7 +62,8 @@ def mutate(folder, chance):
                 owner[key] = another(value, owner.values() if isinstance(owner, dict) else owner, chance)
                 change = f"to {owner[key]!r:.40}"
             break
-        if content != json.loads(before):
+        # A prefix that the merges lack makes tokenizers abort the process.
+        if content != json.loads(before) and "continuing_subword_prefix" not in keys:
             path.write_text(json.dumps(content))
             return f"{path.relative_to(folder)}: {'.'.join(map(str, keys))} {value!r:.40} {change}"
 

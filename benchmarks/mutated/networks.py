@@ -96,7 +96,8 @@ def tokens(config):
 
 
 def output_of(model, batch):
-    output = model(**batch) if "x" not in batch else model(batch["x"])
+    given = {name: held.clone() for name, held in batch.items()}  # A mutant may work in place.
+    output = model(given["x"]) if "x" in given else model(**given)
     return without_padding(output if isinstance(output, torch.Tensor) else output.logits, batch)
 
 

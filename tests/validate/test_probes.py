@@ -11,6 +11,7 @@ from mutated import folder_models
 from support import check, exported, failed
 from torch import nn
 from torch.nn import functional
+from torchvision.ops import StochasticDepth
 
 import zoo
 
@@ -94,6 +95,14 @@ def test_a_probe_shows_its_fault_and_says_how_to_see_it_again(name, device):
         report = judge(model, faulty, inputs, **options)
         assert report.failed_checks[0].name == probe
     assert judge(model, faulty, inputs, probe=probe, allow=probe).passed
+
+
+def test_another_rate_of_stochastic_depth_fails_though_no_sample_is_dropped():
+    model, same, other = (
+        nn.Sequential(StochasticDepth(p, "row"), nets.seeded(nets.mlp)) for p in (0.001, 0.001, 0.002)
+    )
+    assert judge(model, same, ROWS).passed
+    assert "1 of rate 0.002" in judge(model, other, ROWS).summary
 
 
 def test_a_port_that_changes_its_callers_tensor_fails():

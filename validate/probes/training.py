@@ -56,9 +56,13 @@ def dropout(trial: Trial) -> Iterator[Finding]:
 def _with_dropout(trial: Trial, setup: Setup) -> Iterator[Finding]:
     try:
         ours = trial.case.reference.original.run(replace(setup, weights=trial.weights)).draws
+    except RunFailed as failure:
+        yield Gap.of_check("training", DROPOUT, f"with dropout on, the model {failure.how}")
+        return
+    try:
         theirs = trial.runtime.run(setup).draws
     except RunFailed as failure:
-        yield Gap.of_check("training", DROPOUT, f"with dropout on, one side {failure.how}")
+        yield trial.measured(DROPOUT, {"with dropout on": metrics.broken(f"the candidate {failure.how}")})
         return
     rates = [Counter(rate for _, rate in side if rate is not None) for side in (ours, theirs)]
     raw = [[kind for kind, rate in side if rate is None] for side in (ours, theirs)]

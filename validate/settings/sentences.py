@@ -5,9 +5,10 @@ from pathlib import PurePosixPath
 from typing import Any
 
 import torch
+from packaging.version import Version
 
 from zoo.checkpoints.huggingface.configs import read_json
-from zoo.errors import BadInput
+from zoo.errors import BadInput, blaming
 from zoo.models.sentence_steps import listed_steps, poolings_of, weights_of
 from zoo.models.texts import Texts
 from zoo.validate.core.findings import Fault, Finding, Measurement
@@ -35,6 +36,8 @@ def check(ours: Texts, theirs: Texts) -> Iterator[Finding]:
     if not (wanted := listed_steps(ours.record)) and "modules.json" not in theirs.files:
         return
     try:
+        with blaming(f"{_OF_THE_MODEL}: __version__ stops sentence-transformers"):
+            Version((theirs.settings(_OF_THE_MODEL) or {}).get("__version__", {}).get("sentence_transformers", "0"))
         found = listed_steps(theirs.record)
         kinds = [[kind for kind, _ in steps] or ["Transformer", "Pooling"] for steps in (wanted, found)]
         errors: Errors = {"modules.json": differing(*kinds) or differing(*map(_keys_lacking, (ours, theirs)))}

@@ -135,12 +135,16 @@ def _as_written(ours: Texts, theirs: Texts, texts: dict[str, str], may_be_rebuil
     calls: dict[str, Callable[[Any], Any]] = {
         f"ids of {name}": partial(_bare_ids, text) for name, text in texts.items()
     }
-    calls["a pair of texts"] = _there_and_back
+    calls |= {"a pair of texts": _there_and_back, "decoded special tokens": _added_tokens_decoded}
     return {f"{name}, by tokenizer.json": _of_both(call, meant, theirs.as_written) for name, call in calls.items()}
 
 
 def _bare_ids(text: str, core: Any) -> Any:
     return core.encode(text, add_special_tokens=False).ids
+
+
+def _added_tokens_decoded(core: Any) -> str:
+    return str(core.decode(sorted(core.get_added_tokens_decoder())))
 
 
 def _there_and_back(core: Any) -> dict[str, Any]:

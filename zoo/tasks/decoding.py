@@ -62,6 +62,7 @@ class ModuleDecoder:
         arguments, passes_on = argument_names(module), takes_any_keyword(module)
         self.source, self.call = source, call or (lambda batch: batch.feed(module))
         self.keyword, self.takes_positions = cache_keyword(module), "position_ids" in arguments or passes_on
+        self.counts_positions = hasattr(module, "base_model_prefix")  # transformers' models, from their cache
         self.cache: Any = None
         self.encoded: Any = None
         if not (self.keyword or passes_on):
@@ -72,7 +73,7 @@ class ModuleDecoder:
         inputs: dict[str, Any] = {"input_ids": tokens, "attention_mask": mask}
         if self.source:
             inputs = self.source.inputs | {"decoder_input_ids": tokens, "encoder_outputs": self.encoded}
-        elif self.takes_positions:
+        elif self.takes_positions and not (self.counts_positions and mask.all()):
             inputs["position_ids"] = positions
         earlier = {} if self.cache is None else {str(self.keyword): self.cache}
         result = self.call(Batch(inputs | earlier | self.fixed, 0))

@@ -23,6 +23,8 @@ def rate_of(name: str, args: Any, kwargs: Mapping[str, Any]) -> float:
     if name in DROPOUTS:
         given = dict(zip(("p", "training"), args[1:], strict=False)) | dict(kwargs)
         return float(given.get("p", 0.5)) * bool(given.get("training", given.get("train", True)))
+    if name == "bernoulli" and isinstance(kept := args[1] if args[1:] else kwargs.get("p"), float):
+        return 1 - kept  # as stochastic depth draws it
     at, key = _place_of_the_rate(name, args)
     return float((args[at] if at < len(args) else kwargs.get(key)) or 0.0) if key else 0.0
 

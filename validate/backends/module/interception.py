@@ -70,7 +70,7 @@ class Interceptor(TorchFunctionMode):
             args, kwargs = (kwargs["input"],), {key: value for key, value in kwargs.items() if key != "input"}
         if self.draws is not None:
             if (rate := chance.rate_of(name, args, kwargs)) or chance.is_random(name, kwargs):
-                self.draws.append((name, rate or None))
+                self.draws.append((name, round(rate, 9) or None))
             if name in DROPOUTS:
                 return args[0] * (1 - rate / 2)
             args, kwargs = chance.without_dropout(name, args, kwargs)

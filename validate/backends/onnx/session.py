@@ -161,7 +161,7 @@ class OnnxRuntime(Runtime):
         self, reference: Runtime, setup: Setup, limit: float, fed: Batch | None = None
     ) -> str | None:
         """`fed` is the graph's batch, where it takes more than the model does."""
-        with suppress(ZooError):
+        with suppress(ZooError), blaming("a graph may run only when it is optimized"):
             feed = self.feeds(fed or setup.batch)[0]
             setup = replace(setup, batch=setup.batch.rows(slice(len(next(iter(feed.values()))))))
             graph, makers = locating.showing_every_value(self.changed or read_graph(self.path), not is_gpu(self.device))
