@@ -107,13 +107,13 @@ def main():
     for name in asked.models:
         subject = subjects.subject(name, asked.image_size, asked.checkpoint)
         for fault in faults_for(subject):
-            row = judge(subject, *fault.port(subject), 0, device) | {
+            row = judge(subject, *fault.port(subject), asked.first_seed, device) | {
                 "port": str(fault),
                 "site": subject.sites[fault.site],
             }
             faults.append(row)
             print(row, file=sys.stderr)
-        for seed in range(asked.seeds):
+        for seed in range(asked.first_seed, asked.first_seed + asked.seeds):
             for port_name, port in HONEST.items():
                 honest.append(judge(subject, port(subject), {}, seed, device) | {"port": port_name})
                 print(honest[-1], file=sys.stderr)

@@ -16,7 +16,8 @@ def check(trial: Trial) -> Iterator[Finding]:
     yield Gap.of("layers", unjudged, "the candidate's take other arguments, or give other results")
     if trial.why_no_layers or not found.results:
         why = trial.why_no_layers or "none of the reference's layers was seen running"
-        yield Gap.of_check(stage, "layers", why, not trial.why_no_layers and bool(trial.case.reference.layers))
+        has_none = trial.runtime.why_no_layers or trial.case.meaning.rounding_error  # as a quantizer moved its weights
+        yield Gap.of_check(stage, "layers", why, not has_none and bool(trial.case.reference.layers))
         yield Gap.of("layers", () if trial.why_no_layers else trial.layers_with_weights, why)
         return
     values = _worst((f"{layer.name}: {layer.tensor}", layer.error) for layer in found.results)
