@@ -1,0 +1,16 @@
+"""Small copies of models that nobody here wrote. Each source has `names()`, and `build(name)` for a Specimen."""
+
+from dataclasses import dataclass, field
+
+from torch import nn
+
+
+@dataclass
+class Specimen:
+    module: nn.Module
+    args: tuple  # with `kwargs`: a call that the stock code runs
+    kwargs: dict = field(default_factory=dict)
+    options: dict = field(default_factory=dict)  # all that zoo is told
+
+    def call(self):
+        return self.module(*self.args, **self.kwargs)
