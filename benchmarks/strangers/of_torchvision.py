@@ -19,7 +19,9 @@ _MODELS = {
     "inception_v3": ({"init_weights": False, "aux_logits": False}, (3, 96, 96)),
     "maxvit_t": ({}, (3, 224, 224)),
     "vit_b_32": ({"image_size": 64}, _IMAGE),
-    **dict.fromkeys(("lraspp_mobilenet_v3_large", "deeplabv3_mobilenet_v3_large", "fcn_resnet50"), (_SEGMENTING, _IMAGE)),
+    **dict.fromkeys(
+        ("lraspp_mobilenet_v3_large", "deeplabv3_mobilenet_v3_large", "fcn_resnet50"), (_SEGMENTING, _IMAGE)
+    ),
     "fasterrcnn_mobilenet_v3_large_320_fpn": (_DETECTING, (3, 96, 96)),
     "ssdlite320_mobilenet_v3_large": (_SEGMENTING, (3, 96, 96)),
     **dict.fromkeys(("retinanet_resnet50_fpn", "fcos_resnet50_fpn"), (_DETECTING, (3, 96, 96))),

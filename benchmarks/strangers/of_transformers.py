@@ -118,6 +118,7 @@ def _inputs(module):
         inputs = {main: torch.randn(2, 4000)}
     else:
         inputs = {main: torch.randn(2, config.num_mel_bins, 2 * config.max_source_positions)}
-    if getattr(config, "is_encoder_decoder", False) and "decoder_input_ids" in inspect.signature(module.forward).parameters:
+    takes = inspect.signature(module.forward).parameters
+    if getattr(config, "is_encoder_decoder", False) and "decoder_input_ids" in takes:
         inputs["decoder_input_ids"] = tokens[:, :5]
     return inputs

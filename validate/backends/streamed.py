@@ -20,13 +20,13 @@ from zoo.models.texts import Texts
 from zoo.models.torch_state import to_torch
 from zoo.progress import progress
 from zoo.validate.core.findings import Gap, Measurement
+from zoo.validate.core.forms import Form, Part
 from zoo.validate.core.origins import Origin
 from zoo.validate.core.runtime import Observation, Runtime, Setup, widened
 from zoo.validate.core.stored import Weight, declares_compensation
 from zoo.validate.core.subject import Subject
 from zoo.validate.settings import config, tokenizer
 from zoo.validate.weights.assignment import Match, measure
-from zoo.validate.weights.forms import Form, Part
 
 _VALUES_AT_ONCE = 1 << 22
 _BLOCK = 256  # A slice has a multiple of this many rows, so that it cuts no block of scales.

@@ -14,6 +14,11 @@ def check(trial: Trial) -> Iterator[Finding]:
     stage, found = trial.stage, trial.layers
     unjudged = sorted({name or WHOLE_MODEL for name in found.unjudged})
     yield Gap.of("layers", unjudged, "the candidate's take other arguments, or give other results")
+    lacking = [] if trial.why_no_layers else trial.runtime.lacks(trial.layers_with_weights)
+    yield Gap.of("layers", lacking, "the candidate has their weights in other layers", applies=False)
+    if lacking and not found.results:
+        yield Gap.of_check(stage, "layers", "the candidate has none of the model's layers", applies=False)
+        return
     if trial.why_no_layers or not found.results:
         why = trial.why_no_layers or "none of the reference's layers was seen running"
         has_none = trial.runtime.why_no_layers or trial.case.meaning.rounding_error  # as a quantizer moved its weights

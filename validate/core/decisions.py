@@ -31,6 +31,7 @@ _GIVEN_KINKS: dict[str, dict[str, float | None]] = {
 POOLS = {f"{kind}max_pool{rank}d": rank for kind in ("", "adaptive_") for rank in (1, 2, 3)}
 _SAME_DECISION = 0.1  # With a larger share of choices differing, it is another decision and not a flip.
 _NEAR_TIE = 1e-5
+_NEARBY = 12
 TOP_K = "topk"  # A router's choice of experts changes the outputs too, so it is followed in inference as well.
 ANY = -1  # among a router's choices, for a token that does not count
 SLOPE = "slope"  # the kind of decision that says how much steeper the candidate is where an input is on a kink
@@ -74,6 +75,7 @@ class Recorder:
         self.scope = ""
         self.made: list[Decision] = []
         self.ties: Ties | None = None
+        self.samples: dict[str, torch.Tensor] = {}  # of what each module returned when it was first called
 
     def decide(self, name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         for kink in kinks(name, args, kwargs):
@@ -99,9 +101,15 @@ class Replayer(Recorder):
         self.open_ties: list[str] = []  # modules with near ties that could not be replayed
         self.kinks_met: set[float] = set()
         self.pooled = False
-        self.unused: dict[tuple[str, torch.Size], list[Decision]] = {}
+        self.recorded: dict[tuple[str, torch.Size], list[Decision]] = {}
+        self.by_scope: dict[tuple[str, torch.Size, str], list[Decision]] = {}
+        self.places: dict[int, int] = {}  # of those that are not taken yet, among their kind
+        self.cursors: dict[tuple[str, torch.Size], int] = {}
         for decision in recorded:
-            self.unused.setdefault((decision.kind, decision.choices.shape), []).append(decision)
+            alike = self.recorded.setdefault(key := (decision.kind, decision.choices.shape), [])
+            self.places[id(decision)] = len(alike)
+            alike.append(decision)
+            self.by_scope.setdefault((*key, decision.scope), []).append(decision)
 
     def decide(self, name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         if name == TOP_K:
@@ -141,7 +149,7 @@ class Replayer(Recorder):
 
     def _slopes_on_kinks(self, values: torch.Tensor, found: list[float]) -> torch.Tensor | None:
         """Zeros, whose gradient adds the candidate's slope: on a tie, relu has 0, maximum 0.5 and clamp 1."""
-        waiting = self.unused.get((SLOPE, values.shape), [])
+        waiting = self.recorded.get((SLOPE, values.shape), [])
         for at, decision in enumerate(waiting):
             there = values.detach()[decision.choices != 0]
             if decision.scope == self.scope and torch.isin(there, there.new_tensor(found)).all():
@@ -170,16 +178,22 @@ class Replayer(Recorder):
         self, kind: str, own: torch.Tensor, values: torch.Tensor, distances: Callable[[torch.Tensor], torch.Tensor]
     ) -> torch.Tensor | None:
         """The candidate's choices. A port may decide in a parent or child module, but then only ties may differ."""
-        waiting = self.unused.get((kind, own.shape), [])
-        here = [decision for decision in waiting if decision.scope == self.scope]
-        for decision in here + [other for other in waiting if _nested(other.scope, self.scope)]:
+        waiting = self.recorded.get((kind, own.shape), [])
+        # Both sides decide in about the same order, so the search stays near the last one that was taken.
+        start = self.cursors.get((kind, own.shape), 0)
+        self.cursors[kind, own.shape] = start + 1
+        near = [*waiting[start : start + _NEARBY], *reversed(waiting[max(start - _NEARBY, 0) : start])]
+        here = self.by_scope.get((kind, own.shape, self.scope), [])
+        for decision in here + [other for other in near if _nested(other.scope, self.scope)]:
+            if id(decision) not in self.places:
+                continue
             choices = decision.choices.where(decision.choices != ANY, own) if kind == TOP_K else decision.choices
             same = torch.equal(choices, own)
             apart = own.new_zeros(0) if same else distances(choices).abs()
             distance = float(apart.max()) / _spread(values) if apart.numel() else 0.0
             is_flip = decision.scope == self.scope and int(apart.count_nonzero()) <= _SAME_DECISION * own.numel()
             if distance <= self.flip_limit or is_flip:
-                waiting[:] = [other for other in waiting if other is not decision]
+                self.cursors[kind, own.shape] = self.places.pop(id(decision)) + 1
                 self.flips[self.scope] = max(
                     self.flips.get(self.scope, 0.0), math.inf if distance != distance else distance
                 )

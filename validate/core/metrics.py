@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import lru_cache
 
 import torch
 
@@ -132,6 +133,17 @@ def part_errors(value: torch.Tensor, reference: torch.Tensor, smallest: float) -
         .where((count >= _LEAST_PART) & (energy > _SMALLEST_SCALE**2), 0.0)
         for axis, (noise, energy, count) in sums.items()
     }
+
+
+def sample(values: torch.Tensor, count: int) -> torch.Tensor:
+    """In float64, and from the same places of any tensor that is as large."""
+    size, values = values.numel(), values.detach()
+    return (values.take(_places(size, count).to(values.device)) if size > count else values.flatten()).cpu().double()
+
+
+@lru_cache(256)
+def _places(size: int, count: int) -> torch.Tensor:
+    return torch.randint(size, (count,), generator=torch.Generator().manual_seed(0))
 
 
 def worst(errors: Mapping[str, float]) -> float:

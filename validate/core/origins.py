@@ -1,11 +1,9 @@
 """What a candidate's tensor may stand for: one of the reference's, or a value that its code computes from them."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
 import torch
-
-from zoo.validate.core.runtime import Tensors
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +27,7 @@ class Survey:
     input_sizes: dict[str, float] = field(default_factory=dict)  # by matrix: the root mean square of what it is given
 
 
-def stored_origins(weights: Tensors, saved: Collection[str]) -> dict[str, Origin]:
+def stored_origins(weights: Mapping[str, torch.Tensor], saved: Collection[str]) -> dict[str, Origin]:
     def origin(name: str) -> Origin:
         matrix = name.removesuffix("bias") + "weight" if name.endswith("bias") else None
         return Origin(name, weights[name], (name,), torch.clone, name not in saved, matrix=matrix)

@@ -29,6 +29,22 @@ class Layers:
     unjudged: list[str] = field(default_factory=list)
 
 
+class Search(NamedTuple):
+    tolerance: float  # within which two values are the same
+    is_backward: bool
+    within: str = ""  # the module that is known to be wrong
+    is_a_layer: bool = False
+
+
+class WrongOperator(NamedTuple):
+    name: str
+    source: str  # file:line
+    code: str  # of that line
+    scope: str  # its module, by the reference's name if it has one
+    own_scope: str
+    weights: list[str]  # the candidate's that lead to it, the nearest first
+
+
 class Reference:
     """`exact` runs in float64, and `original` in float32 on the CPU. `weights` are what they are handed."""
 
@@ -75,6 +91,17 @@ class Reference:
     def on_faint_inputs(self, calls: list[Any], setup: Setup, port: Runtime, its_setup: Setup) -> dict[str, float]:
         """The errors of a port's layers that have an epsilon, on inputs that are about as small."""
         return {}
+
+    def first_wrong_operator(
+        self, candidate: Runtime, its_setup: Setup, setup: Setup, following: Following, search: Search
+    ) -> WrongOperator | None:
+        return None
+
+    def first_failing_block(
+        self, candidate: Runtime, its_setup: Setup, setup: Setup, limit: float, is_backward: bool
+    ) -> str | None:
+        """For an executor that shows no layers, and can run a part of the model by itself."""
+        return None
 
     def survey(self, setup: Setup) -> Survey:
         return Survey(used=set(self.weights))

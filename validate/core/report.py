@@ -62,6 +62,7 @@ class LayerResult:
     limit: float | None = None  # those of the arithmetic that it used
     parameter_limit: float | None = None
     in_order: float = 0.0  # what its long products lose in one accumulator, where that was measured
+    accumulated: float | None = None  # the error of its output in the whole run, with all that came before
 
 
 @dataclass(frozen=True)
@@ -110,6 +111,9 @@ class Report:
     positions: list[PositionResult] = field(default_factory=list)
     probes: list[str] = field(default_factory=list)  # those that ran
     why_on_the_cpu: str | None = None  # where --device auto chose it
+    source: str | None = None  # the file:line of the first operator that is wrong
+    source_line: str | None = None  # the code there
+    operator: str | None = None
 
     @property
     def failed_checks(self) -> list[Check]:

@@ -15,6 +15,7 @@ from zoo.validate.core.decisions import Decision
 from zoo.validate.core.objective import Objective
 from zoo.validate.core.optimizers import OptimizerSpec, OptimizerState
 from zoo.validate.core.report import LayerResult
+from zoo.validate.core.weight_map import WeightMap
 
 Tensors = dict[str, torch.Tensor]
 HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}  # the coarser first
@@ -68,6 +69,7 @@ class Observation:
     kept: torch.Tensor | None = None  # the positions that a torch encoder inside the model was told are no padding
     changed_inputs: list[str] = field(default_factory=list)
     draws: list[tuple[str, float | None]] = field(default_factory=list)  # with marks: each random operator and its rate
+    samples: Tensors = field(default_factory=dict)  # of a watched run: a few values of each module's output
 
     def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         yield from (self.outputs | self.loss).items()
@@ -159,9 +161,25 @@ class Runtime(ABC):
         """Where it rounds its activations: the same code or graph, without that."""
         return None
 
+    def eagerly(self) -> "Runtime | None":
+        """Where an executor hides the layers: the same code without it."""
+        return None
+
     def without_library_kernels(self) -> Iterator[tuple[str, "Runtime"]]:
         """On a GPU: kernels that may lose more than their type does, each with this runtime without them."""
         return iter(())
+
+    @property
+    def weight_map(self) -> WeightMap:
+        return WeightMap()
+
+    def adopt(self, weight_map: WeightMap) -> None:
+        """For a subject that has its own names: from here on it takes and gives tensors under the reference's."""
+        raise NotImplementedError
+
+    def lacks(self, layers: Collection[str]) -> list[str]:
+        """Those of the reference's that it has no counterpart of."""
+        return []
 
     def takes(self, batch: Batch) -> bool:
         """False if it is known to have no use for an input, or to need other sizes."""
@@ -175,13 +193,18 @@ class Runtime(ABC):
         """Each size that its code compares with a number, and that number."""
         return set()
 
+    def order_of_use(self, setup: Setup) -> list[str]:
+        """Its own names of the tensors that a run uses."""
+        return []
+
     def saved_probes(self, name: str, setup: Setup) -> list[tuple[str, Setup]]:
         """For one that can't run again: the variations that it has run."""
         return []
 
     def nudged(self, setup: Setup, tensors: Tensors) -> Observation:
         """A run with other values for some of its tensors, which go by its own names."""
-        return self.run(replace(setup, weights=setup.weights | tensors))
+        weights = self.weight_map.to_reference(self.weight_map.to_candidate(setup.weights) | tensors)
+        return self.run(replace(setup, weights=weights))
 
     def generate(self, setup: Setup, source: Batch | None, work: Work, decided: Steps | None = None) -> Generated:
         """Lends a decoder with an empty cache to `work`. `source` is for the encoder, if there is one.

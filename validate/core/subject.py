@@ -58,7 +58,7 @@ class Subject:
     reference: Reference | None = None  # where it can be the standard
     model: Model = field(default_factory=lambda: Model.of_module(nn.Module()))  # from which its task is read
     is_port: bool = False  # It is other code than the model's.
-    same_layers: bool = True
+    has_own_names: bool = False  # Its weights and results go by them, until its tensors are paired.
     extra_state: Mapping[str, Any] | None = None
     declares_compensation: bool = False  # Its file says that the quantizer did not round to the nearest.
     meaning: Meaning | None = None  # where it is known without comparing the weights

@@ -8,6 +8,7 @@ from zoo.validate.core import ledger
 from zoo.validate.core.findings import Gap, Item, Measurement, Note, items
 from zoo.validate.core.report import FLOAT_COPY, Check, PositionResult, Report
 from zoo.validate.engine import culprit, trajectory
+from zoo.validate.engine.culprit import Culprit
 from zoo.validate.engine.verdict import Verdict, judge
 from zoo.validate.measure.case import Case
 from zoo.validate.measure.trial import Trial
@@ -15,6 +16,7 @@ from zoo.validate.policy.judge import Judged, Policy
 from zoo.validate.policy.limits import GENERATION
 from zoo.validate.probes.table import PROBES
 from zoo.validate.weights.comparison import compare
+from zoo.validate.weights.misplaced import misplaced
 
 _ONLY_IN_FLOAT = ("update", "optimizer state", "equal replicas", "stable loss", "step")
 
@@ -25,13 +27,13 @@ class Outcome:
     case: Case  # with what its weights mean
     verdicts: dict[str, Verdict]  # by stage, of the trial in float32 if there is one
     beside: list[Check]  # the rows that those verdicts don't hold
+    culprit: Culprit | None
 
 
 def validate(case: Case, policy: Policy, heading: Report) -> Outcome:
     """`heading` says what is being judged. No report comes out while the ledger has an open item."""
     findings = [finding for check in case.candidate.checks for finding in check()]
-    meaning, of_weights = compare(case)
-    case = replace(case, meaning=meaning)
+    case, of_weights = compare(case)
     findings += [*of_weights, *(finding for check in table.OF_A_CASE for finding in check(case))]
     judged = list(map(policy.judge, findings))
     beside = [row for one in judged for row in one.rows]
@@ -42,14 +44,27 @@ def validate(case: Case, policy: Policy, heading: Report) -> Outcome:
         beside += [row for verdict in native for row in verdict.rows]
         is_copy = case.candidate.float_copy or case.candidate.runtime.is_float_copy
         verdicts += [*native, _as_a_copy(main[stage]) if is_copy else main[stage]]
+    judged = list(_blaming_weights(judged, verdicts, case, policy))
     judged += [one for verdict in verdicts for one in verdict.judged]
 
     opened = (*_handed_over(case), *(item for verdict in verdicts for item in verdict.produced))
     unchecked = policy.unchecked(ledger.gaps_in(opened, [one.finding for one in judged]))
     rows = [*(row for one in judged for row in one.rows), *policy.strictly(unchecked)]
-    return Outcome(
-        _filled_in(replace(heading, checks=rows, unchecked=unchecked), case, judged, verdicts), case, main, beside
-    )
+    found = next(filter(None, (culprit.of_weights(rows), *(verdict.culprit for verdict in verdicts))), None)
+    report = replace(heading, checks=rows, unchecked=unchecked, culprit=found.name if found else None)
+    if found and found.operator:
+        report.operator, report.source, report.source_line = found.operator[:3]
+    return Outcome(_filled_in(report, case, judged, verdicts), case, main, beside, found)
+
+
+def _blaming_weights(judged: list[Judged], verdicts: list[Verdict], case: Case, policy: Policy) -> Iterator[Judged]:
+    """What looks like a fault in the code may be a tensor in the wrong part of a joined one."""
+    operator = next((one.culprit.operator for one in verdicts if one.culprit and one.culprit.operator), None)
+    for one in judged:
+        found = one.finding
+        is_of_tensors = isinstance(found, Measurement) and found.name == "tensors" and not one.rows[0].fails
+        errors = misplaced(case, operator.weights) if operator and is_of_tensors else {}
+        yield policy.judge(replace(found, errors={**found.errors, **errors})) if errors else one  # type: ignore[union-attr, type-var]
 
 
 def _handed_over(case: Case) -> Iterator[Item]:
@@ -99,8 +114,6 @@ def _filled_in(report: Report, case: Case, judged: list[Judged], verdicts: list[
     names = (row.name.removeprefix(FLOAT_COPY) for row in report.checks if row.compared)
     report.probes = list(dict.fromkeys(name for name in names if name in (*PROBES, *GENERATION)))
     report.steps = [step for verdict in verdicts for step in verdict.steps]
-    culprits = (culprit.of_weights(report.checks), *(verdict.culprit for verdict in verdicts))
-    report.culprit = next(filter(None, culprits), None)
     report.repeatable = next((verdict.repeatable for verdict in verdicts if verdict.repeatable is not None), None)
     report.tolerances = "recorded" if any(row.limit_source == "recorded" for row in report.checks) else "derived"
     if not any(row.stage == "training" and row.name == "update" and row.compared for row in report.checks):

@@ -6,10 +6,12 @@ from dataclasses import dataclass, field, replace
 
 from zoo.progress import progress
 from zoo.validate.checks import table
+from zoo.validate.core import metrics
 from zoo.validate.core.findings import Fault, Gap, Item, Measurement
 from zoo.validate.core.report import WHOLE_MODEL, Check, LayerResult, StepResult
 from zoo.validate.core.runtime import Observation, Probed, RunFailed, Watch
 from zoo.validate.engine import culprit
+from zoo.validate.engine.culprit import Culprit
 from zoo.validate.measure import deviations
 from zoo.validate.measure.trial import Trial
 from zoo.validate.policy import libraries
@@ -25,7 +27,7 @@ class Verdict:
     judged: list[Judged]
     produced: tuple[Item, ...] = ()
     layers: list[LayerResult] = field(default_factory=list)
-    culprit: str | None = None
+    culprit: Culprit | None = None
     repeatable: bool | None = None
     steps: list[StepResult] = field(default_factory=list)
     run: Observation | None = None  # None where it did not finish
@@ -78,7 +80,16 @@ def _checked(trial: Trial, policy: Policy) -> Verdict:
     has_failed = any(row.fails and row.name == "outputs" for one in judged for row in one.rows)
     with progress("probing"):
         judged += map(policy.judge, probed(trial, has_failed))
-    return Verdict(judged, trial.produced, _with_limits(trial, trial.layers.results, judged), run=run, watch=watch)
+    layers = _with_limits(trial, _with_accumulated_errors(trial), judged)
+    return Verdict(judged, trial.produced, layers, run=run, watch=watch)
+
+
+def _with_accumulated_errors(trial: Trial) -> list[LayerResult]:
+    found, exact = dict(trial.watch.observation.samples if trial.watch else {}), trial.reference.samples
+    for layer in trial.layers.results:
+        if (name := layer.name.replace(WHOLE_MODEL, "")) in found and name in exact:
+            layer.accumulated = float(metrics.error_beside_masks(found.pop(name), exact[name]))
+    return trial.layers.results
 
 
 def _with_limits(trial: Trial, layers: list[LayerResult], judged: Sequence[Judged] = ()) -> list[LayerResult]:
@@ -112,8 +123,12 @@ def _apart_from_the_library(trial: Trial, policy: Policy, verdict: Verdict) -> V
 
 
 @progress("looking for the layer where it starts")
-def _culprit(trial: Trial, policy: Policy, verdict: Verdict) -> str | None:
+def _culprit(trial: Trial, policy: Policy, verdict: Verdict) -> Culprit | None:
     if not verdict.without_library:
+        if eager := trial.runtime.eagerly():  # The fault may be the code's, and not the executor's.
+            case = replace(trial.case, plan=replace(trial.case.plan, exact=None, expected=None))
+            if (plain := _checked(other := replace(trial, case=case, runtime=eager), policy)).failed and plain.run:
+                return _culprit(other, policy, plain)
         found = culprit.of_trial(trial, verdict.rows)
         for other in () if found else _failed_probes(verdict):
             case = replace(other.case, plan=replace(other.case.plan, probes=(), expected=None))
@@ -121,7 +136,8 @@ def _culprit(trial: Trial, policy: Policy, verdict: Verdict) -> str | None:
             return again.culprit or (culprit.of_trial(other, again.rows) if again.run else None)
         return found
     failures = [row.failures[0] for row in verdict.rows if row.name == "layers" and row.failures]
-    return failures[0].partition(": ")[0] if failures else None
+    layers = (one for one in trial.layers.results if f"{one.name}: {one.tensor}" in failures)
+    return next((culprit.in_a_layer(trial, layer) for layer in layers), None)
 
 
 def _failed_probes(verdict: Verdict) -> Iterator[Trial]:
@@ -143,5 +159,5 @@ def _crashed(trial: Trial, policy: Policy, failure: RunFailed) -> Verdict:
         raise failure  # The model itself does not take this batch.
     trial.case.reference.exact.run(replace(trial.reference_setup, optimizer=None))  # Nor may the reference.
     layers = _with_limits(trial, trial.judge_calls(failure.calls).results)
-    where = culprit.first_beyond(layers) or failure.scope or WHOLE_MODEL
+    where = Culprit(first.name if (first := culprit.first_beyond(layers)) else failure.scope or WHOLE_MODEL)
     return Verdict([policy.judge(Fault(trial.stage, "outputs", f"the candidate {failure.how}"))], (), layers, where)

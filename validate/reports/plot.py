@@ -10,7 +10,8 @@ from zoo.validate.policy import limits
 
 WIDTH, HEIGHT = 900, 230
 LEFT, RIGHT, TOP, BOTTOM = 52, 790, 24, 200
-_LOWEST_DECADE = -9
+NAMES_HEIGHT = 120
+_LOWEST_DECADE, _MOST_NAMES, _LONGEST_NAME = -9, 48, 26
 BY_POSITION = {"training": "cached decoding", "inference": "left padding", "gradient": "far positions"}  # by colour
 
 
@@ -30,6 +31,7 @@ class Plot:
     limits: list[tuple[float, str, str]]  # height, series and label
     culprit: float | None
     ticks: list[tuple[float, str]] = field(default_factory=list)
+    accumulated: list[Point] = field(default_factory=list)
 
 
 def plot_of(result: dict[str, Any]) -> Plot | None:
@@ -40,11 +42,14 @@ def plot_of(result: dict[str, Any]) -> Plot | None:
     of_gradients = own or limits.of("layer gradients", result["precision"]).least
     alike = [layer for layer in result["layers"] if layer.get("parameter_limit") == own]
     of_values = min(layer.get("limit") or limits.of("layers", result["precision"]).least for layer in alike)
-    values, culprit = [], None
+    values, sums, culprit = [], [], None
+    first = [layer for layer in alike if layer["stage"] == alike[0]["stage"]]
     for stage in ("inference", "training"):
         layers = [layer for layer in alike if layer["stage"] == stage]
         for depth, layer in enumerate(layers):
-            x = round(LEFT + (RIGHT - LEFT) * (depth + 0.5) / len(layers), 1)
+            x = _across(depth, len(layers))
+            if layer.get("accumulated") is not None:
+                sums.append((x, layer["accumulated"], stage, f"{layer['name']}: accumulated in {stage}"))
             what = f"{layer['name']}: {stage} {layer['tensor']}"
             values.append((x, layer["error"], stage, what, layer.get("limit") or of_values))
             if layer["parameter"]:
@@ -53,7 +58,7 @@ def plot_of(result: dict[str, Any]) -> Plot | None:
                 )
             if result["culprit"] and f"{layer['name']}.".startswith(f"{result['culprit']}."):
                 culprit = culprit or x
-    height, decades = _scale([error for _, error, *_ in values], of_gradients)
+    height, decades = _scale([error for _, error, *_ in (*values, *sums)], of_gradients)
     points = [
         Point(
             x,
@@ -67,7 +72,18 @@ def plot_of(result: dict[str, Any]) -> Plot | None:
     lines = [(height(of_values), "training", f"limit {show(of_values)}")]
     if any(point.series == "gradient" for point in points):
         lines.append((height(of_gradients), "gradient", f"limit {show(of_gradients)}"))
-    return Plot(points, decades, lines, culprit)
+    named = range(0, len(first), math.ceil(len(first) / _MOST_NAMES))
+    ticks = [(_across(at, len(first)), _shortened(first[at]["name"])) for at in named]
+    accumulated = [Point(x, height(error), stage, f"{what}: {show(error)}", False) for x, error, stage, what in sums]
+    return Plot(points, decades, lines, culprit, ticks, accumulated)
+
+
+def _across(depth: int, count: int) -> float:
+    return round(LEFT + (RIGHT - LEFT) * (depth + 0.5) / count, 1)
+
+
+def _shortened(name: str) -> str:
+    return name if len(name) <= _LONGEST_NAME else "…" + name[1 - _LONGEST_NAME :]
 
 
 def plot_by_position(result: dict[str, Any]) -> Plot | None:

@@ -37,6 +37,13 @@ def remarks_of(report: Report) -> list[str]:
     ]
 
 
+def source_of(report: Report) -> list[str]:
+    if not report.source:
+        return []
+    lines = [f"the first wrong operator is {report.operator}, at {report.source}", f"  {report.source_line}"]
+    return [one_line(line) for line in lines[: 1 + bool(report.source_line)]]
+
+
 def verdict_of(report: Report) -> tuple[str, list[str]]:
     """The summary as one line, and where the failure's reason takes several, that reason."""
     first = next(iter(report.failed_checks), None)
@@ -52,4 +59,6 @@ def describe_failure(report: Report) -> str:
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     table = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows))
     verdict, details = verdict_of(report)
-    return "\n".join(map(one_line, [verdict, *details, "", *table, "", *remarks_of(report)])).rstrip()
+    return "\n".join(
+        map(one_line, [verdict, *details, *source_of(report), "", *table, "", *remarks_of(report)])
+    ).rstrip()

@@ -2,18 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 
 from zoo.validate.core import metrics
 from zoo.validate.core.findings import Evidence
+from zoo.validate.core.forms import Form
 from zoo.validate.core.origins import Origin, Survey
 from zoo.validate.core.stored import Weight
 from zoo.validate.policy import limits
 from zoo.validate.policy.allowances import BIAS_STEPS, COMPUTED, COMPUTED_STEPS
 from zoo.validate.weights import rounding
 from zoo.validate.weights.counterparts import Counterparts, with_rows_of
-from zoo.validate.weights.forms import Form
 
 FEWEST_VALUES = 8  # A graph's smaller tensors are taken for numbers in its code, unless they are a weight.
 
@@ -31,9 +32,14 @@ class Match:
         limit = COMPUTED.most if self.is_computed and COMPUTED.most else limits.of("tensors").least
         return self.error <= limit or self.evidence is not None
 
-    @property
+    @cached_property
     def name(self) -> str:
-        return self.form.origin.name
+        """Of the reference's tensor. Where it joins several, of the one that is furthest off."""
+        if not (self.error and self.form.parts[1:]):
+            return self.form.origin.name
+        distances = (self.weight.values.double() - self.form.exact).nan_to_num(1e30).abs()
+        worst = [float(piece.max()) for piece in self.form.pieces(distances)]
+        return self.form.parts[worst.index(max(worst))].origin.name
 
 
 def measure(weight: Weight, form: Form, exact: torch.Tensor, fitted: bool = False) -> Match:
@@ -55,6 +61,9 @@ def measure(weight: Weight, form: Form, exact: torch.Tensor, fitted: bool = Fals
     )
 
 
+Step = tuple[Sequence[Weight], Callable[[Weight], Match | None]]
+
+
 class Matcher:
     def __init__(self, theirs: Sequence[Weight], stored: dict[str, Origin], survey: Callable[[], Survey]) -> None:
         self.theirs, self.stored, self.survey = theirs, stored, survey
@@ -70,17 +79,16 @@ class Matcher:
         matrices = [weight for weight in self.theirs if weight.is_matrix and not weight.bias_of]
         vectors = [weight for weight in self.theirs if not (weight.is_matrix or weight.bias_of)]
         vectors += [weight for weight in self.theirs if weight.bias_of]
-        for weights, find in (
-            (self.theirs, self._by_name),
-            (matrices, self._by_value),
-            (matrices, self._by_shape),
-            (vectors, self._by_value),
-        ):
+        for weights, find in self._steps(matrices, vectors):
             for weight in (weight for weight in weights if weight.name not in self.matches):
                 if match := find(weight):
                     self.matches[weight.name] = match
                     self.covered.update(name for part in match.form.parts for name in part.origin.covers)
         return list(self.matches.values()), [weight for weight in self.theirs if weight.name not in self.matches]
+
+    def _steps(self, matrices: list[Weight], vectors: list[Weight]) -> list[Step]:
+        named: Step = self.theirs, self._by_name
+        return [named, (matrices, self._by_value), (matrices, self._by_shape), (vectors, self._by_value)]
 
     def _by_name(self, weight: Weight) -> Match | None:
         if (origin := self.stored.get(weight.counterpart or "")) is None:

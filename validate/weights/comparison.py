@@ -9,6 +9,7 @@ import torch
 
 from zoo.progress import progress
 from zoo.validate.core.findings import Evidence, Finding, Gap, Measurement, items
+from zoo.validate.core.forms import Form, Part
 from zoo.validate.core.metrics import Explained
 from zoo.validate.core.origins import Origin, stored_origins
 from zoo.validate.core.runtime import Tensors
@@ -16,24 +17,30 @@ from zoo.validate.core.stored import Weight, is_weight
 from zoo.validate.core.subject import Meaning
 from zoo.validate.measure.case import Case
 from zoo.validate.policy.allowances import NEAREST_TIMES
-from zoo.validate.weights import rounding
+from zoo.validate.weights import refactors, rounding
 from zoo.validate.weights.absent import account_for
 from zoo.validate.weights.assignment import FEWEST_VALUES, Match, Matcher, measure
 from zoo.validate.weights.effects import Effects
-from zoo.validate.weights.forms import Form, Part
 from zoo.validate.weights.moved import Moved, explain, restored
 
 _NOT_NEAREST = "it is not rounded to the nearest, its file declares no compensation, and the outputs gain nothing by it"
 
 
 @progress("comparing the weights")
-def compare(case: Case) -> tuple[Meaning, list[Finding]]:
+def compare(case: Case) -> tuple[Case, list[Finding]]:
+    """The case with what the weights mean, and with a port that answers to the reference's names."""
     if (stored := case.candidate.stored) is None:
-        return case.candidate.meaning or Meaning(), []
+        return replace(case, meaning=case.candidate.meaning or Meaning()), []
     effects, saved = Effects(case), case.reference.saved
     weights = effects.setup.weights
     origins = stored_origins({name: values for name, values in weights.items() if is_weight(name)}, saved)
-    matches, unpaired = Matcher(stored, origins, effects.survey).match_all()
+    is_refactored = refactors.is_refactored(case.candidate, origins)
+    matcher = (
+        refactors.RefactorMatcher(stored, origins, effects)
+        if is_refactored
+        else Matcher(stored, origins, effects.survey)
+    )
+    matches, unpaired = matcher.match_all()
     order = {name: at for at, name in enumerate(weights)}
     matches.sort(key=lambda match: order[match.name])
     moved = explain(matches, unpaired, effects)
@@ -50,12 +57,13 @@ def compare(case: Case) -> tuple[Meaning, list[Finding]]:
     extra = [weight for weight in unpaired if not _is_in_the_code(weight)]
     near |= any(weight.bias_of for weight in extra) and any(weight.is_lossy for weight in stored)  # a correction
     meaning = _meaning(decoded, near, [*undecodable, *filter(_may_be_rounded, unpaired)], effects)
-    if moved or near or any(match.form.origin.norm for match in matches) or not case.candidate.same_layers:
+    if moved or near or any(match.form.origin.norm for match in matches):
         meaning = replace(meaning, why_no_layers="the candidate's weights are not in the same layers as the model's")
-    meaning = case.candidate.meaning or meaning
     covers = items("weights", compared | absent.covered)
     findings: list[Finding] = [Measurement("weights", "tensors", errors, covers, {**evidence})] * bool(errors)
-    return meaning, [*findings, *absent.gaps, *_without_a_counterpart(extra, near, case)]
+    findings += [*absent.gaps, *_without_a_counterpart(extra, near, case)]
+    candidate = refactors.mapped(case.candidate, matches, origins, case.reference)
+    return replace(case, candidate=candidate, meaning=candidate.meaning or meaning), findings
 
 
 def _without_a_counterpart(extra: list[Weight], is_adjusted: bool, case: Case) -> Iterator[Gap]:

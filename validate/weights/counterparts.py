@@ -4,18 +4,27 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from difflib import SequenceMatcher
 from functools import cache, cached_property, partial
+from typing import NamedTuple
 
 import torch
 
+from zoo.validate.core import metrics
+from zoo.validate.core.forms import PIECES, Form, Part, as_it_is, parts_of, pieces_of
 from zoo.validate.core.origins import Origin
 from zoo.validate.core.stored import Weight
-from zoo.validate.weights.forms import PIECES, Form, Part, as_it_is, parts_of, pieces_of
 
 _SAMPLED = 512
 _NEAR_MATRIX, _NEAR_VECTOR = 0.25, 0.05  # Many vectors are all near 1.
 _SAME_SIGNS, _FEWEST_SIGNS = 0.9, 32
 _OFFERED = 6
-_Sampled = tuple[list[Part], torch.Tensor, torch.Tensor, torch.Tensor]  # with their samples, norms and signs
+
+
+class _Sampled(NamedTuple):
+    parts: list[Part]
+    samples: torch.Tensor
+    norms: torch.Tensor
+    signs: torch.Tensor
+    by_bytes: dict[bytes, list[int]]  # so that an exact copy costs no search
 
 
 class Counterparts:
@@ -90,14 +99,16 @@ class Counterparts:
     def _samples(self) -> Callable[[int], _Sampled]:
         by_size: dict[int, list[Part]] = {}
         for part in (part for origin in self._origins for part in parts_of(origin)):
-            by_size.setdefault(round(part.share * part.origin.values.numel()), []).append(part)
+            by_size.setdefault(part.size, []).append(part)
         return cache(partial(_sampled_parts, by_size))
 
     def _near(self, values: torch.Tensor, is_matrix: bool) -> list[Part]:
-        parts, samples, norms, signs = self._samples(values.numel())
+        parts, samples, norms, signs, by_bytes = self._samples(values.numel())
         if not parts:
             return []
         sample = _sample(values)
+        if equal := by_bytes.get(sample.numpy().tobytes()):
+            return [parts[at] for at in equal[:_OFFERED]]
         distances = torch.cdist(samples, sample[None], compute_mode="donot_use_mm_for_euclid_dist")[:, 0] / norms
         near = distances < (_NEAR_MATRIX if is_matrix else _NEAR_VECTOR)
         if is_matrix and not near.any() and min(int((sample < 0).sum()), int((sample > 0).sum())) > _FEWEST_SIGNS / 4:
@@ -107,8 +118,7 @@ class Counterparts:
             near = (counted >= _FEWEST_SIGNS) & ((signs @ own + counted) / 2 > _SAME_SIGNS * counted)
 
         def rank(at: int) -> float:
-            """Of parts that are as near, a whole and plain one is the likelier."""
-            return float(distances[at]) + 1e-7 * (parts[at].arrange is not as_it_is) + 1e-7 * (parts[at].share < 1)
+            return float(distances[at]) + 1e-7 * _oddness(parts[at])
 
         return [parts[at] for at in sorted(near.nonzero()[:, 0].tolist(), key=rank)[:_OFFERED]]
 
@@ -123,13 +133,19 @@ def with_rows_of(weight: Weight, origin: Origin) -> Iterator[torch.Tensor]:
 def _sampled_parts(by_size: dict[int, list[Part]], size: int) -> _Sampled:
     parts = by_size.get(size, []) if size else []
     samples = torch.stack([_sample(part.arrange(part.origin.values)) for part in parts] or [torch.zeros(0)])
-    return parts, samples, samples.norm(dim=1).clamp(min=1e-30), samples.sign().float()
+    by_bytes: dict[bytes, list[int]] = {}
+    for at in sorted(range(len(parts)), key=lambda at: _oddness(parts[at])):
+        by_bytes.setdefault(samples[at].numpy().tobytes(), []).append(at)
+    return _Sampled(parts, samples, samples.norm(dim=1).clamp(min=1e-30), samples.sign().float(), by_bytes)
+
+
+def _oddness(part: Part) -> int:
+    """Of parts that are as near, a whole and plain one is the likelier."""
+    return (part.arrange is not as_it_is) + (part.share < 1)
 
 
 def _sample(values: torch.Tensor) -> torch.Tensor:
-    size = values.numel()
-    where = torch.randint(size, (_SAMPLED,), generator=torch.Generator().manual_seed(0))
-    return (values.take(where) if size > _SAMPLED else values.flatten()).double().nan_to_num(0, 1e9, -1e9)
+    return metrics.sample(values, _SAMPLED).nan_to_num(0, 1e9, -1e9)
 
 
 def _shape(part: Part) -> list[int]:

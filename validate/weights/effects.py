@@ -25,7 +25,7 @@ class Effects:
 
     def matter(self, changed: Tensors) -> bool:
         """Whether these weights alone would move the original much further than the candidate is from it."""
-        return self.of(changed) < self._of_the_candidate - MUCH_FURTHER_DB
+        return self.of(changed) < self.of_the_candidate - MUCH_FURTHER_DB
 
     def of_rounding(self, decoded: Tensors) -> float:
         """A relative error. A quantizer fits its corrections to the rounding of weights and of activations alike."""
@@ -48,10 +48,13 @@ class Effects:
         return self.reference.influence(self.setup, names, [name for name in outputs if name in judged] or outputs[:1])
 
     @cached_property
-    def _of_the_candidate(self) -> float:
+    def of_the_candidate(self) -> float:
+        return self.of_the_candidate_with(self.case.candidate.weights)
+
+    def of_the_candidate_with(self, weights: Tensors) -> float:
         candidate = self.case.candidate
         try:
-            return min(self._of_run(candidate.float_copy or candidate.runtime, candidate.weights), _CLOSEST_DB)
+            return min(self._of_run(candidate.float_copy or candidate.runtime, weights), _CLOSEST_DB)
         except RunFailed:
             return -math.inf
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from zoo.validate.core.findings import Evidence
+from zoo.validate.core.forms import as_it_is, solved
 from zoo.validate.core.metrics import Explained
 from zoo.validate.core.origins import Origin, Survey
 from zoo.validate.core.runtime import Tensors
@@ -15,7 +16,6 @@ from zoo.validate.policy.allowances import MOST_ROWS, ROW_STEPS, SOME_ROWS
 from zoo.validate.weights import rescaling, rounding
 from zoo.validate.weights.assignment import Match, measure
 from zoo.validate.weights.effects import Effects
-from zoo.validate.weights.forms import as_it_is, solved
 
 _ONE_SIDED = "a channel is rescaled, and its neighbour's is not"
 _OF_A_FIT = 100  # times a tensor's limit: a map that was applied in float32 is no more exact

@@ -14,7 +14,7 @@ _SETTINGS = ("model", "device", "precision", "executor")
 EXAMPLES = ("zoo sweep resnet18 'mnist*' --out nightly",)
 
 
-@parameters.with_flags(ValidateOptions, without=("save_run", "run"))
+@parameters.with_flags(ValidateOptions, without=("save_run", "run", "repro"))
 def command(
     models: Annotated[
         list[str] | None,

@@ -6,7 +6,7 @@ from zoo.cli import parameters
 from zoo.cli.output import say, say_json, say_lines, say_table, say_verdict
 from zoo.options import ValidateOptions
 from zoo.validate.core.report import Report, show
-from zoo.validate.reports.text import remarks_of, table_of, verdict_of
+from zoo.validate.reports.text import remarks_of, source_of, table_of, verdict_of
 
 EXAMPLES = (
     "zoo validate resnet18 --device gpu",
@@ -70,6 +70,6 @@ def render(report: Report) -> None:
     for path in report.written:
         say(f"wrote {path}")
     verdict, details = verdict_of(report)
-    for line in details:
+    for line in (*source_of(report), *details):
         say(line)
     say_verdict(verdict)

@@ -28,6 +28,7 @@ ABOUT_THE_VERDICT = (
     "tolerances",
     "save_run",
     "run",
+    "repro",
     "expect",
     "output",
     *FLOORS,
@@ -69,6 +70,7 @@ class _Judging(Checked):
     tolerances: Annotated[str | None, Flag("The folder of records. Default: ./tolerances.", "DIR")] = None
     save_run: Annotated[str | None, Flag("Keep the batch and what this machine computed.", "FILE")] = None
     run: Annotated[str | None, Flag("Judge a saved run. It needs no GPU.", "FILE")] = None
+    repro: Annotated[str | None, Flag("After a failure, write a script here that shows it without zoo.", "DIR")] = None
     expect: Annotated[str | None, Flag("The logits or output that --inputs should give.", "FILE")] = None
     labels: Any = None
     loss: Callable[..., Any] | None = None  # called as loss(output, labels)
@@ -101,9 +103,9 @@ class ValidateOptions(BatchOptions, Building, Floors, _Judging):
             self.refuse(alone, "--precision stored runs the model itself, eagerly and with no optimizer")
         if self.record:
             self.refuse(("candidate",), "a record holds the limits of the model itself")
-            self.refuse(("allow",), "a record is made only of runs that pass as they are")
+            self.refuse(("allow", "repro"), "a record is made only of runs that pass as they are")
         if self.run:
-            self.refuse(("save_run", "record", "exact"), "--run judges what another machine computed")
+            self.refuse(("save_run", "record", "exact", "repro"), "--run judges what another machine computed")
             own = ("candidate", "candidate_optimizer", "inputs", "labels", "data", "input_shape", "batch_size")
             self.refuse(own, "a saved run has its own candidate and batch")
         if self.expect and self.data:

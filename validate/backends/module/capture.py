@@ -17,6 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from zoo.models.batch import named_tensors
 from zoo.validate.core.decisions import Decision, Recorder
 from zoo.validate.core.spilling import Keeper, Spilled
+from zoo.validate.core.weight_map import WeightMap
 
 Edge = tuple[Any, int]  # an autograd node, and which of its results
 
@@ -56,14 +57,12 @@ class _Span:
 
 
 class Capture:
-    def __init__(
-        self, recorder: Recorder, names: Mapping[str, str], tensors: Mapping[str, torch.Tensor], budget: int
-    ) -> None:
+    def __init__(self, recorder: Recorder, names: WeightMap, tensors: Mapping[str, torch.Tensor], budget: int) -> None:
         """`tensors` are the model's, and `names` gives them the reference's names."""
         self.calls: list[Call] = []  # in the order in which they end
         self._recorder = recorder
         self._names = names
-        self._parameters = {id(tensor): names.get(name, name) for name, tensor in tensors.items()}
+        self._parameters = {id(tensor): name for name, tensor in tensors.items()}
         self.channels_last = False  # A layer was seen working in that layout.
         self._keeper = Keeper(budget)
         self._copies = WeakIdKeyDictionary()
@@ -99,6 +98,9 @@ class Capture:
             call.gradients.pop(name, None)
             if parameter.grad is not None:
                 call.gradients[name] = parameter.grad.detach().to_dense().cpu()
+        for call in self.calls:
+            own = {key: call.gradients.pop(key) for key in list(call.gradients) if isinstance(key, str)}
+            call.gradients.update(self._names.to_reference(own).items())
 
     def _watch_span(self, span: _Span, inner: set[Any], users: dict[Any, list[tuple[Any, int]]]) -> None:
         call = span.call
@@ -152,8 +154,8 @@ class Capture:
                     span.outputs.setdefault(_edge(output), name)
                 else:
                     call.detached.add(name)
-            for name, buffer in layer.named_buffers(prefix=own_name):
-                call.buffers[self._names.get(name, name)] = buffer.detach().to("cpu", copy=True)
+            buffers = {name: held.detach().to("cpu", copy=True) for name, held in layer.named_buffers(prefix=own_name)}
+            call.buffers = self._names.to_reference(buffers)
             call.decisions = self._recorder.made[span.first_decision :]
             self.calls.append(call)
             self._spans.append(span)

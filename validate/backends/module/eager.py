@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from zoo.errors import BadInput, ZooError, blaming, brief, of_the_machine
@@ -26,9 +27,9 @@ from zoo.validate.backends.module.interception import (
     noting_padding,
     tracking_scope,
 )
+from zoo.validate.backends.module.noting import NotingBounds, NotingUses
 from zoo.validate.backends.module.on_demand import OnDemand
 from zoo.validate.backends.module.pairing import Pairing
-from zoo.validate.backends.module.sizes import NotingBounds
 from zoo.validate.backends.module.state import (
     borrowed,
     float_types_of,
@@ -41,6 +42,7 @@ from zoo.validate.backends.module.workarounds import Workarounds
 from zoo.validate.core import metrics
 from zoo.validate.core.decisions import Decision, Recorder, Replayer
 from zoo.validate.core.optimizers import step_from
+from zoo.validate.core.report import WHOLE_MODEL
 from zoo.validate.core.runtime import (
     HALVES,
     Observation,
@@ -57,6 +59,7 @@ from zoo.validate.core.runtime import (
 from zoo.validate.core.spilling import HEAVY, budget_for, return_free_memory
 from zoo.validate.core.ties import Ties
 from zoo.validate.core.values import OtherValues
+from zoo.validate.core.weight_map import WeightMap
 from zoo.validate.devices import accelerators, flags
 
 OptimizerFactory = Callable[[nn.Module], torch.optim.Optimizer]
@@ -66,7 +69,8 @@ class EagerRuntime(Runtime):
     """With no `dtype`, each tensor keeps its own type."""
 
     why_no_layers: str | None = None
-    is_baseline = sees_layouts = shows_dropout = True
+    is_baseline = sees_layouts = shows_dropout = shows_operators = True
+    makes_graphs = False
 
     def __init__(
         self,
@@ -103,11 +107,30 @@ class EagerRuntime(Runtime):
         halves = (name for name, half in HALVES.items() if self.precision == name or self.stored_type == half)
         return next(halves, self.precision)
 
+    @property
+    def weight_map(self) -> WeightMap:
+        return self.pairing.tensors
+
+    def adopt(self, weight_map: WeightMap) -> None:
+        self.close()  # Replicas hold the pairing that they were started with.
+        self.pairing = self.pairing.following(weight_map)
+
+    def lacks(self, layers: Collection[str]) -> list[str]:
+        return [name for name in layers if name.replace(WHOLE_MODEL, "") not in self.pairing.modules]
+
     def why_not(self, stage: str) -> str | None:
         return None
 
     def float_copy(self) -> Runtime | None:
         return self._another(torch.float32, self.without) if self.stored_type else None
+
+    def eagerly(self) -> "EagerRuntime | None":
+        settings = self.device, self.precision, self.algorithms, self.pairing, self.make_optimizer, self.dtype
+        return EagerRuntime(self.module, *settings) if self.executor != "eager" and self.why_no_layers else None
+
+    def of_a_part(self, module: nn.Module) -> "EagerRuntime":
+        """Runs one of its blocks in the same way."""
+        return type(self)(module, self.device, self.precision, self.algorithms, dtype=self.dtype)
 
     def without_library_kernels(self) -> Iterator[tuple[str, Runtime]]:
         if not accelerators.is_gpu(self.device):
@@ -163,12 +186,18 @@ class EagerRuntime(Runtime):
             return work(ModuleDecoder(self.module, source, call))
 
     def size_bounds(self, setup: Setup) -> set[tuple[int, int]]:
-        noting = NotingBounds()
+        self._run_under(noting := NotingBounds(), setup)
+        return noting.bounds
+
+    def order_of_use(self, setup: Setup) -> list[str]:
+        self._run_under(noting := NotingUses(tensors_of(self.module)), setup)
+        return list(noting.used)
+
+    def _run_under(self, mode: TorchFunctionMode, setup: Setup) -> None:
         with suppress(RunFailed), self._blamed([], None), self.prepared(setup, sparing=True), self.autocast():
             batch = self.workarounds.placed(setup.batch, self.device, self.channels_last)
-            with self.intercepting(setup, None), noting:
+            with self.intercepting(setup, None), mode:
                 batch.feed(self.module)
-        return noting.bounds
 
     def takes(self, batch: Batch) -> bool:
         named = list(batch.inputs)[batch.positional :]
@@ -210,8 +239,7 @@ class EagerRuntime(Runtime):
 
         `sparing` leaves large weights where they are, for a caller that runs it under `intercepting`.
         """
-        own_names = {public: own for own, public in self.pairing.tensors.items()}
-        weights = {own_names.get(name, name): tensor for name, tensor in setup.weights.items()}
+        weights = self.weight_map.to_candidate(setup.weights)
         with ExitStack() as stack:
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.autocast(self.device.type, enabled=False))
@@ -290,11 +318,12 @@ class EagerRuntime(Runtime):
         raise next(failure for lenient, failure in failures if lenient)
 
     def _run(self, setup: Setup, layers: Collection[str], recorder: Recorder | None) -> Watch:
-        names = self.pairing.tensors
         count = sum(held.numel() for held in setup.weights.values())
         if count >= HEAVY:
             return_free_memory()
-        capture = Capture(recorder or Recorder(), names, tensors_of(self.module), budget_for(setup.stage, count))
+        capture = Capture(
+            recorder or Recorder(), self.weight_map, tensors_of(self.module), budget_for(setup.stage, count)
+        )
         watched = {
             name: (self.pairing.modules[name], layer) for name, layer in self._hookable().items() if name in layers
         }
@@ -319,6 +348,7 @@ class EagerRuntime(Runtime):
             seen = replace(
                 seen, decisions=[recorder.made] if recorder else [], kept=next(iter(kept), None), draws=self._draws
             )
+            seen = replace(seen, samples=recorder.samples if recorder else {})
             if setup.earlier and not setup.objective:
                 given = zip(leaves.tensors.items(), batch.tensors.values(), strict=False)
                 changed = [
@@ -329,9 +359,7 @@ class EagerRuntime(Runtime):
                 with Gathering(self.device) if setup.objective.custom else nullcontext():
                     loss = setup.objective(result, batch.labels, setup.batch.kept)
                 del result
-                seen = self._trained(seen, setup, loss, capture, sources)
-                if recorder:
-                    self._watched_gradients = WeakValueDictionary(seen.gradients)
+                seen = self._trained(seen, setup, loss, capture, sources, bool(recorder))
         return Watch(seen, capture.calls, channels_last=capture.channels_last)
 
     def _call_before(self, setup: Setup, earlier: Batch, recorder: Recorder | None) -> None:
@@ -346,13 +374,18 @@ class EagerRuntime(Runtime):
             self.module.zero_grad()
 
     def _buffers(self) -> Tensors:
-        return {self.pairing.tensors.get(name, name): _kept(held) for name, held in self.module.named_buffers()}
+        return self.weight_map.to_reference(_all_kept(dict(self.module.named_buffers())))
 
     def _trained(
-        self, seen: Observation, setup: Setup, loss: torch.Tensor | None, capture: Capture, inputs: Tensors
+        self,
+        seen: Observation,
+        setup: Setup,
+        loss: torch.Tensor | None,
+        capture: Capture,
+        inputs: Tensors,
+        is_watched: bool,
     ) -> Observation:
-        names = self.pairing.tensors
-        parameters: Tensors = {names.get(name, name): held for name, held in self.module.named_parameters()}
+        parameters: Tensors = dict(self.module.named_parameters())
         scale = self.workarounds.loss_scale if self.arithmetic == "fp16" else 1.0
         if loss is not None and loss.requires_grad:
             if capture.calls:
@@ -372,17 +405,21 @@ class EagerRuntime(Runtime):
                 if name in parameters and not found[name].is_sparse and gradient.data_ptr() == found[name].data_ptr():
                     parameters[name].grad = found[name] = watched
                 gradients[name] = watched
-        seen = replace(
-            seen, loss={} if loss is None else {"loss": _kept(loss)}, gradients=gradients, buffers=self._buffers()
-        )
+        if is_watched:
+            self._watched_gradients = WeakValueDictionary(gradients)
+        seen = replace(seen, loss={} if loss is None else {"loss": _kept(loss)}, buffers=self._buffers())
+        seen = replace(seen, gradients=self.weight_map.to_reference(gradients))
         if not optimizer:
             return seen
-        for name, held in parameters.items():
-            if is_large(held) and held.data_ptr() == setup.weights.get(name, held).data_ptr():
+        callers = {held.data_ptr() for held in setup.weights.values() if is_large(held)}
+        for held in parameters.values():
+            if is_large(held) and (held.data_ptr() in callers or not callers):
                 held.data = held.data.clone()  # It was the caller's own until now.
         factor = setup.optimizer.gamma**setup.steps_done if setup.optimizer else 1.0
-        state = step_from(optimizer, parameters, setup.optimizer_state, factor)
-        return replace(seen, optimizer_state=state, updated={name: p.detach().cpu() for name, p in parameters.items()})
+        names = self.weight_map
+        state = step_from(optimizer, parameters, names.state_to_candidate(setup.optimizer_state), factor)
+        updated = names.to_reference({name: held.detach().cpu() for name, held in parameters.items()})
+        return replace(seen, optimizer_state=names.state_to_reference(state), updated=updated)
 
     def _showing_progress(self, setup: Setup, recorder: Recorder | None) -> AbstractContextManager[None]:
         """A hook can switch a fused path off, so a plain run gets none unless its weights are widened on demand."""

@@ -12,13 +12,16 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from zoo import progress
+from zoo.models.batch import named_tensors
 from zoo.validate.backends.module import chance
 from zoo.validate.backends.module.chance import DROPOUTS
 from zoo.validate.backends.module.on_demand import grouped_product
+from zoo.validate.core import metrics
 from zoo.validate.core.decisions import TOP_K, Recorder, operator_name
 from zoo.validate.core.ties import DECIDING
 
 _IN_PLACE = re.compile(r"\w*[^_]_|__(setitem|iadd|isub|imul|idiv|itruediv|ipow)__")
+_SAMPLED = 512
 _CASTS = {"float": torch.float32, "half": torch.float16, "bfloat16": torch.bfloat16}
 
 
@@ -117,7 +120,9 @@ def tracking_scope(modules: Mapping[str, nn.Module], recorder: Recorder) -> Iter
 
         return enter
 
-    def leave(*_: Any) -> None:
+    def leave(_: nn.Module, args: Any, result: Any) -> None:
+        if recorder.scope not in recorder.samples and (output := _sample_of(result)) is not None:
+            recorder.samples[recorder.scope] = output
         recorder.scope = outer.pop()
 
     with ExitStack() as hooks:
@@ -126,6 +131,14 @@ def tracking_scope(modules: Mapping[str, nn.Module], recorder: Recorder) -> Iter
                 hooks.callback(module.register_forward_pre_hook(entering(name), prepend=True).remove)
                 hooks.callback(module.register_forward_hook(leave).remove)
         yield
+
+
+def _sample_of(result: Any) -> torch.Tensor | None:
+    with torch._C.DisableTorchFunction():
+        floats = (held for _, held in named_tensors("", result) if held.is_floating_point() and not held.is_nested)
+        first = next(floats, None) if not torch.compiler.is_compiling() else None
+        is_plain = first is not None and first.layout == torch.strided and first.itemsize > 1
+        return metrics.sample(first, _SAMPLED) if first is not None and is_plain else None
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from zoo.options import ONNX_EXECUTOR, STORED
 from zoo.validate.backends.module.executors.packed import PackedRuntime
 from zoo.validate.backends.module.executors.served import ServedRuntime
 from zoo.validate.backends.module.executors.table import runtime_of
-from zoo.validate.backends.module.pairing import Pairing, pair
+from zoo.validate.backends.module.pairing import Pairing
 from zoo.validate.backends.module.reference.standard import ModuleReference
 from zoo.validate.backends.module.state import extra_state_of, starting_weights, tensors_of
 from zoo.validate.core.runtime import Runtime
@@ -44,22 +44,16 @@ def of_model(model: Model, request: Request) -> Subject:
 def of_port(reference: Subject, port: nn.Module, request: Request) -> Subject:
     module, standard, packed = reference.model.module, reference.standard, qint8.packed_weights(port)
     plain = qint8.unpacked(port) if packed else port
-    pairing, tensors = pair(module, plain or port), tensors_of(port) | packed
-    # A name that the order of the layers alone suggests is not trusted against what the values say.
-    named = {
-        own: name
-        for own, name in standard.counterparts(tensors).items()
-        if pairing.tensors.get(own, name) in (name, f"{own} (candidate's)")
-    }
+    tensors, pairing = tensors_of(port) | packed, Pairing.by_name(module, plain or port)
     state = extra_state_of(port)
     names = {own: name for name, own in pair_names(state, standard.extra_state).items()}
     subject = Subject(
         _packed(port, plain, pairing, request) if packed else runtime_for(port, request, pairing),
-        {pairing.tensors[name]: tensor for name, tensor in starting_weights(plain or port).items()},
-        stored_in(tensors, named),
+        starting_weights(plain or port),
+        stored_in(tensors, standard.counterparts(tensors)),
         type(port).__name__,
         is_port=True,
-        same_layers=pairing.same_layers,
+        has_own_names=True,
         extra_state={names.get(own, own): value for own, value in state.items()},
     )
     has_its_own = hasattr(port, "main_input_name") and port is not module

@@ -1,71 +1,63 @@
-"""Finds which of a candidate's modules and tensors are which of the reference's."""
+"""Which of a port's modules are which of the reference's. That follows from their names and from the map of weights."""
 
 from collections import defaultdict
-from collections.abc import Hashable
 from dataclasses import dataclass, field
-from functools import cache
 
-import torch
 from torch import nn
 
-from zoo.checkpoints.digest import fingerprint
 from zoo.models.matching import pair_names
-from zoo.models.torch_state import from_torch
 from zoo.validate.backends.module.state import tensors_of
 from zoo.validate.core.metrics import module_of
+from zoo.validate.core.weight_map import WeightMap
 
 
-@dataclass
+@dataclass(frozen=True)
 class Pairing:
     modules: dict[str, str] = field(default_factory=dict)  # the reference's name to the candidate's
-    tensors: dict[str, str] = field(default_factory=dict)  # the candidate's name to the reference's
-    same_layers: bool = True  # False once weights have moved between layers, as when batch norm is folded in
+    tensors: WeightMap = field(default_factory=WeightMap)
+    sides: tuple[nn.Module, nn.Module] | None = None  # the reference and the candidate, until the weights are mapped
+
+    @classmethod
+    def by_name(cls, reference: nn.Module, candidate: nn.Module) -> "Pairing":
+        names = pair_names(dict(candidate.named_modules()), dict(reference.named_modules()))
+        return cls({"": ""} | names, sides=(reference, candidate))
+
+    def following(self, tensors: WeightMap) -> "Pairing":
+        assert self.sides
+        return Pairing(_paired(*self.sides, self.modules, tensors), tensors)
 
 
-def pair(reference: nn.Module, candidate: nn.Module) -> Pairing:
-    ours, theirs = tensors_of(reference), tensors_of(candidate)
-    modules = {"": ""} | pair_names(dict(candidate.named_modules()), dict(reference.named_modules()))
-    by_name = pair_names(theirs, ours)
-    found = dict(by_name) if len(by_name) == len(ours) else {}
-    keys = cache(lambda key, tensor: key(tensor))
-
-    def inside(name: str, other: str) -> bool:
-        scope = modules.get(module_of(name))
-        return scope is not None and (not scope or other.startswith(scope + "."))
-
-    def same_role(name: str, other: str) -> bool:
-        return name.rpartition(".")[2] == other.rpartition(".")[2]
-
-    def same_name(name: str, other: str) -> bool:
-        return by_name.get(name) == other
-
-    for key, rules in (
-        (_values, (same_name,)),
-        (_values, (inside, same_role)),
-        (_values, (inside,)),
-        (_values, (same_role,)),
-        (_shape, (same_name,)),
-        (_shape, (inside, same_role)),
-        (_values, ()),
-        (_shape, (inside,)),
-    ):
-        free, taken = defaultdict(list), set(found.values())
-        for other in theirs if len(found) < len(ours) else ():
-            free[keys(key, theirs[other]) if other not in taken else None].append(other)
-        for name in (name for name in ours if name not in found):
-            alike = free[keys(key, ours[name])]
-            if (match := next((one for one in alike if all(rule(name, one) for rule in rules)), None)) is not None:
-                found[name] = match
-                alike.remove(match)
-    names = {other: name for name, other in found.items()}
-    names |= {other: f"{other} (candidate's)" for other in theirs if other not in names}
-    same_layers = all(name in found and inside(name, found[name]) for name, _ in reference.named_parameters())
-    return Pairing(modules, names, same_layers)
+def _paired(reference: nn.Module, candidate: nn.Module, by_name: dict[str, str], tensors: WeightMap) -> dict[str, str]:
+    """Two modules are a pair only if they hold the same weights. Without the same name, they must be of one class."""
+    ours, theirs = dict(reference.named_modules()), dict(candidate.named_modules())
+    needed, held = parameters_by_module(reference), held_by_module(candidate, tensors)
+    whole = {name for name in ours if not list(ours[name].children())}
+    reordered = {module_of(own) for own, form in tensors.rearranged.items() if form.order is not None or form.parts[1:]}
+    fitting = {
+        name: own
+        for name, own in by_name.items()
+        if not name or (needed[name] == held[own] and not (name in whole and own in reordered))
+    }
+    if all(name in fitting for name in ours if needed[name]):
+        return fitting
+    # Layers have moved, so an equal name alone says little.
+    found = {name: own for name, own in fitting.items() if needed[name] or repr(ours[name]) == repr(theirs[own])}
+    free = defaultdict(list)
+    for own in theirs.keys() - found.values() - reordered:
+        free[type(theirs[own]), held[own]].append(own)
+    for name in (name for name in whole if needed[name] and name not in found):
+        if len(alike := free[type(ours[name]), needed[name]]) == 1:
+            found[name] = alike.pop()
+    return {"": ""} | {name: found[name] for name in ours if name in found}
 
 
-def _shape(tensor: torch.Tensor) -> Hashable:
-    return tensor.shape
+def parameters_by_module(module: nn.Module) -> dict[str, frozenset[str]]:
+    names = {id(tensor): name for name, tensor in tensors_of(module).items()}
+    return {name: frozenset(names[id(one)] for one in part.parameters()) for name, part in module.named_modules()}
 
 
-def _values(tensor: torch.Tensor) -> Hashable:
-    return tensor.shape, fingerprint(from_torch(tensor.detach().cpu().double() + 0.0))  # Adding makes -0 into 0.
+def held_by_module(candidate: nn.Module, tensors: WeightMap) -> dict[str, frozenset[str]]:
+    """The reference's tensors that the parameters of each of the candidate's modules stand for."""
+    return {
+        name: frozenset().union(*map(tensors.origins, own)) for name, own in parameters_by_module(candidate).items()
+    }

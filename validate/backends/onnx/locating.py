@@ -42,7 +42,7 @@ def first_differing_layer(reference: Runtime, setup: Setup, values: Mapping[str,
     by_size: dict[int, list[torch.Tensor]] = {}
     for value in values.values():
         if isinstance(value, np.ndarray) and value.dtype.kind == "f" and value.size:
-            by_size.setdefault(value.size, []).append(_sample(torch.from_numpy(value)))
+            by_size.setdefault(value.size, []).append(metrics.sample(torch.from_numpy(value), _SAMPLED))
     calls, right = _sampled_layers(reference, setup) if isinstance(reference, EagerRuntime) else [], set[Any]()
     for _, node, size, sample in calls:
         waiting = [node] * any(metrics.error(value, sample) <= limit for value in by_size.get(size, ()))
@@ -53,18 +53,13 @@ def first_differing_layer(reference: Runtime, setup: Setup, values: Mapping[str,
     return next((name for name, node, _, _ in calls if node not in right), None) or None
 
 
-def _sample(values: torch.Tensor) -> torch.Tensor:
-    where = torch.randint(values.numel(), (_SAMPLED,), generator=torch.Generator().manual_seed(0))
-    return values.detach().reshape(-1)[where]
-
-
 def _sampled_layers(reference: EagerRuntime, setup: Setup) -> list[tuple[str, Any, int, torch.Tensor]]:
     calls = []
 
     def keep(name: str, layer: nn.Module, args: Any, result: Any) -> None:
         output = next((tensor for _, tensor in named_tensors("", result)), None)
         if output is not None and output.grad_fn is not None and output.numel():
-            calls.append((name, output.grad_fn, output.numel(), _sample(output)))
+            calls.append((name, output.grad_fn, output.numel(), metrics.sample(output, _SAMPLED)))
 
     module = reference.module
     with reference.prepared(setup, sparing=True), torch.enable_grad(), ExitStack() as hooks:

@@ -41,7 +41,6 @@ def open_subject(source: Source, request: Request, reference: Subject | None) ->
         stored_in(weights, {name: name for name in own}) if is_first and made.candidate else None,
         f"a saved run of {made.candidate or made.model}",
         is_port=made.candidate is not None,
-        same_layers=made.same_layers,
         meaning=None if is_first else Meaning(saved.decoded, made.slack / ROUNDING.times),
         objective=_LossOfVersion1 if is_first else Objective,
     ).with_findings(*_carried(saved))

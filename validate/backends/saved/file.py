@@ -71,7 +71,8 @@ class SavedRuntime(Runtime):
         self.device, self.precision = torch.device(settings.device), settings.precision
         self.executor, self.replicas = settings.executor, settings.replicas
         self.channels_last = settings.executor == "channels-last"
-        self.why_no_layers, self.is_float_copy = settings.why_no_layers, settings.is_float_copy
+        moved = None if settings.same_layers else "the candidate has its weights in other layers"
+        self.why_no_layers, self.is_float_copy = settings.why_no_layers or moved, settings.is_float_copy
         self._arithmetic = settings.arithmetic or settings.precision
 
     @property
@@ -126,7 +127,7 @@ def save(path: Path, saved: SavedRun, redactor: Redactor) -> None:
             "results": stored(stage, {group: getattr(run, group) for group in _GROUPS}),
             "watched": stored(f"{stage}/watched", apart | {"kept": seen.kept}),
             "decisions": stored(f"{stage}/decisions", [[vars(made) for made in replica] for replica in seen.decisions]),
-            "layers": [asdict(layer) for layer in watch.judged or ()],
+            "layers": [_without(asdict(layer), "accumulated") for layer in watch.judged or ()],
             "unequal_replicas": run.unequal_replicas,
             "channels_last": watch.channels_last,
         }
@@ -198,7 +199,7 @@ def load(source: str) -> SavedRun:
 def _as_plain(probed: Probed) -> dict[str, Any]:
     decisions = [[vars(made) for made in replica] for replica in probed.run.decisions]
     batches = {"batch": vars(probed.batch), "earlier": probed.earlier and vars(probed.earlier)}
-    return probed._asdict() | batches | {"run": vars(probed.run) | {"decisions": decisions}}
+    return probed._asdict() | batches | {"run": _without(vars(probed.run), "samples") | {"decisions": decisions}}
 
 
 def _as_probed(probe: str, label: str, batch: dict[str, Any], earlier: Any, run: dict[str, Any]) -> Probed:
@@ -209,3 +210,7 @@ def _as_probed(probe: str, label: str, batch: dict[str, Any], earlier: Any, run:
 
 def _digest(text: str, tensors: Checkpoint) -> str:
     return hash_chunks([text.encode(), weights_digest(tensors).encode()])
+
+
+def _without(fields: dict[str, Any], name: str) -> dict[str, Any]:
+    return {key: value for key, value in fields.items() if key != name}

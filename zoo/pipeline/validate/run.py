@@ -12,7 +12,7 @@ from zoo.flags import takes
 from zoo.models import sources
 from zoo.models.matching import Mismatch
 from zoo.options import FLOORS, ValidateOptions
-from zoo.pipeline.validate import cases, memory, saving, subjects, tolerances
+from zoo.pipeline.validate import cases, memory, reproducing, saving, subjects, tolerances
 from zoo.pipeline.validate.heading import heading_of
 from zoo.validate.backends import table
 from zoo.validate.backends.saved import file as saved_runs
@@ -78,6 +78,7 @@ def _here(model: str | nn.Module, asked: ValidateOptions, policy: Policy) -> Rep
         case = cases.case_of(reference, candidate, asked, held)
         held.enter_context(closing(case.candidate))
         memory.before_running(case, asked)
+        reproducing.check(case, asked)
         if asked.record:
             return tolerances.record(reference, case, policy, asked)
         report = _judged(reference, case, policy, asked)
@@ -103,4 +104,5 @@ def _judged(
 ) -> Report:
     record = tolerances.find(reference, case, asked)
     heading = heading_of(reference.model, case, record, asked.algorithms, environment)
-    return saving.saved_if_asked(validate(case, replace(policy, record=record), heading), asked)
+    outcome = validate(case, replace(policy, record=record), heading)
+    return saving.saved_if_asked(reproducing.if_asked(outcome, asked), asked)

@@ -74,7 +74,7 @@ def saved_if_asked(outcome: Outcome, options: ValidateOptions) -> Report:
             report.executor,
         ),
         *(options.algorithms, runtime.replicas, options.optimizer, options.freeze_norm, case.seed),
-        *(options.loss is not None, candidate.same_layers),
+        *(options.loss is not None, not case.meaning.why_no_layers),
         why_no_layers=runtime.why_no_layers or case.meaning.why_no_layers,
         environment=report.environment,
         arithmetic=runtime.arithmetic,

@@ -36,7 +36,7 @@ class DataParallelRuntime(EagerRuntime):
     executor = "data-parallel"
     why_no_layers = "the replicas run in other processes"
     is_baseline = False
-    takes_probes = False
+    takes_probes = shows_operators = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

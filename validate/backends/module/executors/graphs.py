@@ -22,6 +22,7 @@ from zoo.validate.core.runtime import Setup, Watch
 
 class _GraphRuntime(EagerRuntime):
     takes_other_shapes = takes_any_batch_size = sees_layouts = shows_dropout = False  # Each would be another graph.
+    shows_operators, makes_graphs = False, True
 
     def watch(self, setup: Setup, layers: Collection[str] = ()) -> Watch | None:
         """In inference a graph has nothing to show, and may still draw noise."""

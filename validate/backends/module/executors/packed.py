@@ -10,7 +10,7 @@ from zoo.validate.core.runtime import Runtime, Setup, Watch
 
 
 class PackedRuntime(EagerRuntime):
-    is_baseline = sees_layouts = False
+    is_baseline = sees_layouts = shows_operators = False
     why_no_layers = "no float64 layer rounds as an int8 one does"
 
     def __init__(self, module: nn.Module, unpacked: nn.Module | None, pairing: Pairing | None) -> None:

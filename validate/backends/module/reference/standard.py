@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from functools import partial
 from itertools import chain
 
 import torch
@@ -20,7 +21,7 @@ from zoo.validate.backends.module.reference.in_order import SummingInOrder
 from zoo.validate.backends.module.reference.sums import noting_sums
 from zoo.validate.backends.module.reference.twins import Twins, blocks_of, layers_of
 from zoo.validate.core.origins import Survey
-from zoo.validate.core.reference import Following, Layers, Reference
+from zoo.validate.core.reference import Following, Layers, Reference, Search, WrongOperator
 from zoo.validate.core.runtime import Observation, RunFailed, Runtime, Setup, Tensors
 from zoo.validate.core.stored import decoded, is_weight
 
@@ -88,6 +89,24 @@ class ModuleReference(Reference):
 
     def on_faint_inputs(self, calls: list[Call], setup: Setup, port: Runtime, its_setup: Setup) -> dict[str, float]:
         return faint_input_errors(self.exact, port, calls, setup, its_setup)
+
+    def first_wrong_operator(
+        self, candidate: Runtime, its_setup: Setup, setup: Setup, following: Following, search: Search
+    ) -> WrongOperator | None:
+        from zoo.validate.backends.module.operators.locating import first_wrong_operator
+
+        if not (isinstance(candidate, EagerRuntime) and candidate.shows_operators):
+            return None
+        return first_wrong_operator(self.module, partial(self.replay, setup, following), candidate, its_setup, search)
+
+    def first_failing_block(
+        self, candidate: Runtime, its_setup: Setup, setup: Setup, limit: float, is_backward: bool
+    ) -> str | None:
+        from zoo.validate.backends.module.parts.bisecting import first_failing
+
+        if not (isinstance(candidate, EagerRuntime) and candidate.makes_graphs):
+            return None
+        return first_failing(candidate, its_setup, limit, is_backward)
 
     def survey(self, setup: Setup) -> Survey:
         return survey.survey(self.module, setup)

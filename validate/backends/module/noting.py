@@ -1,10 +1,11 @@
-"""Finds the conditions that a module's Python code puts on sizes, such as `if x.shape[1] > 16`."""
+"""Modes that note what a model's code does as it runs: the conditions on its sizes, and its order of weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 
 class NotingBounds(TorchFunctionMode):
@@ -28,3 +29,14 @@ class NotingBounds(TorchFunctionMode):
         if isinstance(result, torch.Size):
             return torch.Size(map(self._size, result))
         return self._size(result) if type(result) is int and func.__name__ == "size" else result
+
+
+class NotingUses(TorchFunctionMode):
+    def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        super().__init__()
+        self.names = {id(held): name for name, held in tensors.items()}
+        self.used: dict[str, None] = {}
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.used |= {self.names[id(leaf)]: None for leaf in tree_leaves((args, kwargs)) if id(leaf) in self.names}
+        return func(*args, **kwargs or {})

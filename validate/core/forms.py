@@ -1,13 +1,12 @@
 """The ways in which exporters and ports lay out a tensor: transposed, cut up, joined, or with its gates reordered."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 
 from zoo.validate.core.origins import Origin
-from zoo.validate.core.runtime import Tensors
 
 Arrangement = Callable[[torch.Tensor], torch.Tensor]
 PIECES = (2, 3, 4)
@@ -29,14 +28,25 @@ class Part:
     arrange: Arrangement = as_it_is
     share: float = 1.0  # of the origin's values that it holds
 
+    @property
+    def size(self) -> int:
+        return round(self.share * self.origin.values.numel())
 
-@dataclass(frozen=True)
+    @property
+    def places(self) -> torch.Tensor:
+        """Where in the origin each of its values is."""
+        whole = self.origin.values
+        return self.arrange(torch.arange(whole.numel()).view(whole.shape)).flatten()
+
+
+@dataclass(frozen=True, eq=False)
 class Form:
     """What one of the candidate's tensors should be."""
 
     parts: tuple[Part, ...]
     shape: torch.Size
     side_by_side: bool = False  # The parts are joined along the last axis, and not one after the other.
+    order: torch.Tensor | None = None  # of the joined rows, or side by side of the columns, where they are interleaved
 
     @property
     def origin(self) -> Origin:
@@ -44,24 +54,41 @@ class Form:
 
     @property
     def exact(self) -> torch.Tensor:
-        pieces = [part.arrange(part.origin.values) for part in self.parts]
+        return self.filled(lambda origin: origin.values)
+
+    def filled(self, values_of: Callable[[Origin], torch.Tensor]) -> torch.Tensor:
+        return self.joined([part.arrange(values_of(part.origin)) for part in self.parts])
+
+    def joined(self, pieces: Sequence[torch.Tensor]) -> torch.Tensor:
+        if self.order is not None:
+            rows = torch.cat([piece.flatten() for piece in pieces]).view(len(self.order), -1)[self.order]
+            turned = (*self.shape[:-2], *self.shape[:-3:-1])
+            return rows.view(turned).mT.contiguous() if self.side_by_side else rows.view(self.shape)
         if len(pieces) == 1:
             return pieces[0].reshape(self.shape)
-        rows = self.shape[:-1].numel() if self.side_by_side else 1
-        return torch.cat([piece.reshape(rows, -1) for piece in pieces], 1).reshape(self.shape)
+        count = self.shape[:-1].numel() if self.side_by_side else 1
+        return torch.cat([piece.reshape(count, -1) for piece in pieces], 1).reshape(self.shape)
+
+    def pieces(self, values: torch.Tensor) -> Sequence[torch.Tensor]:
+        """The reverse of `joined`, but for the pieces' shapes."""
+        if self.order is not None:
+            rows = (values.mT if self.side_by_side else values).reshape(len(self.order), -1)
+            values = rows[self.order.argsort().to(values.device)]
+        elif self.side_by_side or len(self.parts) == 1:
+            return pieces_of(values, len(self.parts), self.side_by_side)
+        return values.flatten().split([part.size for part in self.parts])
 
     def restore(self, values: torch.Tensor, into: dict[Origin, torch.Tensor]) -> None:
         """Puts the values back in their origins' layout."""
-        for part, piece in zip(self.parts, pieces_of(values, len(self.parts), self.side_by_side), strict=True):
+        for part, piece in zip(self.parts, self.pieces(values), strict=True):
             whole = part.origin.values
             if part.arrange is as_it_is:
                 into[part.origin] = piece.reshape(whole.shape).to(whole.dtype)
             else:
-                where = part.arrange(torch.arange(whole.numel()).view(whole.shape)).flatten()
-                into[part.origin] = into.get(part.origin, whole).put(where, piece.flatten().to(whole.dtype))
+                into[part.origin] = into.get(part.origin, whole).put(part.places, piece.flatten().to(whole.dtype))
 
 
-def solved(restored: dict[Origin, torch.Tensor]) -> Tensors:
+def solved(restored: dict[Origin, torch.Tensor]) -> dict[str, torch.Tensor]:
     return {origin.name: origin.solve(values) for origin, values in restored.items() if origin.solve}
 
 
