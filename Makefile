@@ -9,7 +9,7 @@ setup: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[text,cluster,dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[text,diffusion,cluster,dev]'
 	@# pip compiles on one core. Some packages ship files for other versions of Python, which don't compile.
 	@$(BIN)/python -W ignore -m compileall -qq -j 0 -x '/tests?/' .venv/lib >/dev/null 2>&1 || true
 	touch $@
@@ -36,7 +36,7 @@ test-slow: setup
 	test -x .venv-oldest/bin/pip || $(PYTHON) -m venv .venv-oldest
 	grep -Eiv '^(torch|torchvision|triton|nvidia-[^=]*)==' constraints.txt >.venv-oldest/constraints.txt
 	.venv-oldest/bin/pip install --quiet --no-compile --constraint .venv-oldest/constraints.txt \
-		$(OLDEST:%='%') --editable '.[text,cluster,dev]'
+		$(OLDEST:%='%') --editable '.[text,diffusion,cluster,dev]'
 	touch $@
 
 test-oldest: .venv-oldest/installed

@@ -27,7 +27,7 @@ from zoo.child import Child, Ended
 SOURCES = ("transformers", "timm", "torchvision", "torch")
 LEAST_RIGHT, LEAST_EXPORTED = 0.995, 0.95
 RIGHT, NOT_STOCK = "right", "torch can't"
-_SECONDS = 600  # for one question about one model
+_SECONDS = 300  # for one question about one model
 
 
 def source(name):
@@ -115,8 +115,7 @@ def _layers_that_show(specimen):
 
     leaves = {name: layer for name, layer in specimen.module.named_modules() if not list(layer.children())}
     hooks = [layer.register_forward_hook(note(name)) for name, layer in leaves.items()]
-    with torch.no_grad():
-        specimen.call()
+    specimen.call()
     for hook in hooks:
         hook.remove()
     return [name for name in found if found[name]] or list(found)
@@ -135,9 +134,8 @@ def answers(library, name, questions, how):
     torch.manual_seed(how["seed"])
     try:
         specimen = source(library).build(name)
-        with torch.no_grad():
-            if any(leaf.isnan().any() for leaf in tree_leaves(specimen.call()) if _is_float(leaf)):
-                raise ValueError("it gives NaN")
+        if any(leaf.isnan().any() for leaf in tree_leaves(specimen.call()) if _is_float(leaf)):
+            raise ValueError("it gives NaN")
     except Exception as error:
         yield "built", f"{type(error).__name__}: {error}"[:200]
         return

@@ -39,6 +39,12 @@ class GpuUnavailable(Unavailable):
         return str(self).partition(". ")[0].removeprefix("on the GPU: ").rstrip(".")
 
 
+class InternalError(ZooError):
+    """A fault in zoo itself."""
+
+    exit_status = 70
+
+
 class ZooWarning(UserWarning):
     """Something the user should know about a result that is still right."""
 

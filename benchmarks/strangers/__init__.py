@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+import torch
 from torch import nn
 
 
@@ -12,5 +13,6 @@ class Specimen:
     kwargs: dict = field(default_factory=dict)
     options: dict = field(default_factory=dict)  # all that zoo is told
 
+    @torch.no_grad()
     def call(self):
         return self.module(*self.args, **self.kwargs)

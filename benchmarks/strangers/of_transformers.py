@@ -29,9 +29,12 @@ _SIZES = {
     r".*vocab_size.*": _VOCABULARY,
     r"max_position_embeddings|n_positions|max_target_positions|max_seq_len": 160,
     r"num_queries|max_source_positions": 20,
+    r"num_blocks|attention_window": 4,
     r"state_size|mamba_d_state|linear_(key|value)_head_dim|mamba_chunk_size|chunk_size|index_head_dim": 16,
     r"linear_num_(key|value)_heads|index_n_heads": 4,
 }
+_UNSET = {"head_dim": 16, "num_key_value_heads": 4, "num_experts_per_tok": 2, "vocab_size": _VOCABULARY}
+_UNSET |= {"n_routed_experts": 4, "n_shared_experts": 1}
 _WIDTHS = ("hidden_sizes", "conv_dim", "embed_dims", "tdnn_dim", "neck_hidden_sizes", "encoder_in_channels")
 
 
@@ -51,15 +54,18 @@ def names():
 def build(name):
     kind = getattr(transformers, _classes()[name])
     default, failure = kind.config_class().to_dict(), None
-    for settings in (_shrunk(default, True), _shrunk(default, False)):
+    for settings in (_shrunk(default, True), _shrunk(default, True) | {"head_dim": 8}, _shrunk(default, False)):
         try:
             config = kind.config_class.from_dict(settings)
             config.use_cache = False
             with torch.device("meta"):
                 if sum(held.numel() for held in kind._from_config(config).parameters()) > _MOST_WEIGHTS:
                     raise ValueError("it does not get small")
-            specimen = Specimen(module := kind._from_config(config, dtype=torch.float32).eval(), (), _inputs(module))
+            module = kind._from_config(config, dtype=torch.float32).eval()
+            specimen = Specimen(module, (), inputs := _inputs(module))
             specimen.call()
+            if (main := next(iter(inputs))) != "input_ids":
+                specimen.options = {"input_shape": inputs[main].shape[1:], "batch_size": 2}
             return specimen
         except Exception as error:
             failure = failure or error
@@ -74,10 +80,23 @@ def _shrunk(settings, with_widths):
     kept = sorted({kinds.index(one) for one in kinds} | {0, 1})[:4]  # a layer of each kind
 
     def small(key, value):
+        if key == "backbone_config" and value and value.get("model_type") in ("resnet", "timm_backbone"):
+            stages = {"out_indices": [2, 3, 4][-len(value.get("out_indices") or [4]) :], "depths": [1] * 4}
+            return transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16, 16, 32, 32], **stages).to_dict()
+        if key == "per_layer_config" and value:
+            return {
+                at: _shrunk(one, with_widths)
+                for at, old in enumerate(kept)
+                if (one := value.get(old) or value.get(str(old)))
+            }
+        if key == "mrope_section" and with_widths:
+            return [4, 2, 2]
+        if value is None and key in _UNSET and with_widths:
+            return _UNSET[key]
         if isinstance(value, dict) and all(isinstance(inner, str) for inner in value):
             return _shrunk(value, with_widths)
         if key in ("out_features", "out_indices", "stage_names") and "num_hidden_layers" in settings:
-            return None
+            return {"out_indices": [2], "out_features": ["stage2"]}.get(key)
         if isinstance(value, list) and key in ("depths", "num_encoder_blocks_per_stage"):
             return [1] * len(value)
         if isinstance(value, list) and key in _WIDTHS and with_widths:
@@ -96,7 +115,12 @@ def _shrunk(settings, with_widths):
         most = next((size for pattern, size in _SIZES.items() if re.fullmatch(pattern, key)), value)
         return min(value, most) if with_widths or "vocab" in key or "position" in key else value
 
-    return {key: small(key, value) for key, value in settings.items()}
+    found = {key: small(key, value) for key, value in settings.items()}
+    if with_widths and "mrope_section" not in (rotary := found.get("rope_parameters") or {"mrope_section": None}):
+        rotary |= {"mrope_section": [4, 2, 2]} if re.search("vl|4v|ocr|omni", found.get("model_type", "")) else {}
+    if with_widths and "mamba_n_heads" in found:
+        found |= {"mamba_n_heads": 4, "mamba_d_head": found.get("mamba_expand", 2) * _WIDTH // 4, "mamba_d_ssm": None}
+    return found
 
 
 def _token(number):
@@ -116,8 +140,13 @@ def _inputs(module):
         inputs = {main: torch.randn(2, getattr(seeing, "num_channels", 3), *sides)}
     elif main == "input_values" and not hasattr(config, "num_mel_bins"):
         inputs = {main: torch.randn(2, 4000)}
-    else:
+    elif hasattr(config, "num_mel_bins") and hasattr(config, "max_source_positions"):
         inputs = {main: torch.randn(2, config.num_mel_bins, 2 * config.max_source_positions)}
+    else:  # a row of features for each frame
+        parts = (config, getattr(config, "encoder_config", None))
+        names = ("num_mel_bins", "input_feat_per_channel", "feature_projection_input_dim")
+        width = next(getattr(part, name) for part in parts for name in names if hasattr(part, name))
+        inputs = {main: torch.randn(2, getattr(config, "max_length", None) or 64, width)}
     takes = inspect.signature(module.forward).parameters
     if getattr(config, "is_encoder_decoder", False) and "decoder_input_ids" in takes:
         inputs["decoder_input_ids"] = tokens[:, :5]

@@ -14,6 +14,7 @@ from zoo.checkpoints.tensor import Tensor
 from zoo.errors import BadInput
 
 WHOLE_FILE = "."
+AS_SAVED, ROOT = "\0", "\0root"  # A key that no user can type, for a model's inputs; and the entry of a saved tuple.
 # In order of preference, with case and separators removed.
 _WRAPPERS = (
     *("statedict", "modelstatedict", "modelstate", "modelweights", "modeldict", "model", "module", "net"),
@@ -48,6 +49,8 @@ def find_weights(
     """`flat` says that the root is known to be a state dict, all of whose entries count."""
     refuse_zero_partition(root)
     search = _Search(reader, script_members)
+    if key == AS_SAVED:
+        return search.as_saved({"tensor": root} if reader.is_tensor(root) else root)
     if flat and key is None:
         entries = {str(name): search.entry(name, value, 0) for name, value in containers.members(root).items()}
         return Checkpoint(entries, search.module_metadata(root))
@@ -107,6 +110,17 @@ class _Search:
         if self.reader.densified:
             checkpoint.warnings.append(f"{self.reader.densified} sparse tensors were read as dense ones")
         return checkpoint
+
+    def as_saved(self, root: Any) -> Checkpoint:
+        """With its numbers, text and nesting. What holds an object is skipped."""
+        inside = containers.as_dict(root) or containers.as_dict(containers.members(root).get("data"))  # a tokenizer's
+        for name, value in ({ROOT: root} if inside is None else inside).items():
+            self.look_ahead(value, 0, plain_too=True)
+            try:
+                self.add(_label(name), self.entry(_label(name), value, 0))
+            except BadInput:
+                self.skipped.append(_label(name))
+        return Checkpoint(self.entries, key=AS_SAVED, skipped=self.skipped)
 
     def members(self, value: Any) -> dict[Any, Any]:
         if containers.is_module(value):
@@ -272,6 +286,8 @@ class _Search:
             return Packed(str(value.state[1]), self.entry(name, value.state[0], depth + 1))
         if type(value) in (tuple, list):
             return type(value)(self.entry(name, member, depth + 1) for member in value)
+        if isinstance(value, Call) and value.path == "collections.OrderedDict":
+            value = containers.as_dict(value)
         if type(value) is dict and all(isinstance(key, str | int) for key in value):
             return {key: self.entry(name, member, depth + 1) for key, member in value.items()}
         if not self.is_plain(value):

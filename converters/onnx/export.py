@@ -20,7 +20,7 @@ from zoo.converters.onnx.epsilons import keeping_epsilons
 from zoo.converters.onnx.refusal import refuse_other_sizes
 from zoo.converters.onnx.tracing import Derive, Trace, Tracer
 from zoo.errors import BadInput, CheckFailed, Unavailable, ZooError, brief, is_out_of_memory
-from zoo.models.batch import Batch
+from zoo.models.batch import RESULT_OF, Batch
 from zoo.tasks.media.base import Axes
 
 OPSETS = range(13, 29)
@@ -34,6 +34,7 @@ class Export:
     axes: Axes  # that vary, apart from the batch
     notes: list[str] = field(default_factory=list)  # for the user
     other_sizes: Batch | None = None  # one sample, at other sizes than those of the trace and of the batch
+    is_fixed: bool = False  # to the batch's own sizes
 
 
 def export(
@@ -44,23 +45,32 @@ def export(
     required: Axes | None = None,
     derive: Derive | None = None,
     wrappers: str = _WRAPPED,
+    may_be_fixed: bool = False,
 ) -> Export:
     """The batch and the `required` axes vary, and so do `axes` where the model allows it.
 
-    The graph refuses the sizes at which it would not be the model. CheckFailed is raised if the batch's own sizes, or a
-    single sample, are among them.
+    The graph refuses the sizes at which it would not be the model. If the batch's own or a single sample are among
+    them, or if the first axis is no batch, that is an error, unless all its axes `may_be_fixed`.
     """
-    if not batch.size:
-        raise BadInput("an ONNX export needs inputs whose first dimension is the batch")
     required = required or {}
     wanted = {name: required.get(name, {}) | (axes or {}).get(name, {}) for name in batch.tensors}
-    try:
-        return _export(module, batch, opset, wanted, derive, wrappers)
-    except (BadInput, CheckFailed) as error:
-        if all(named.keys() <= required.get(name, {}).keys() for name, named in wanted.items()):
-            raise
-        fewer = _export(module, batch, opset, required, derive, wrappers)
-        return replace(fewer, notes=[f"more axes were tried, and stay fixed: {error}", *fewer.notes])
+    has_more = any(named.keys() - required.get(name, {}).keys() for name, named in wanted.items())
+    failures: list[ZooError] = []
+    for tried in [wanted, required][: 1 + has_more] if batch.size else ():
+        try:
+            made = _export(module, batch, opset, tried, derive, wrappers)
+        except (BadInput, CheckFailed) as error:
+            failures.append(error)
+            continue
+        fewer = [f"more axes were tried, and stay fixed: {error}" for error in failures]
+        return replace(made, notes=[*fewer, *made.notes])
+    if failures and (any(required.values()) or not may_be_fixed):
+        raise failures[-1]
+    with exporting():
+        tracer = Tracer(module, batch, {}, derive, has_batch=False)
+        graph = finished(as_onnx(tracer, tracer.trace({}), opset), wrappers)
+    notes = [f"its first axis is no batch that can vary: {error}" for error in failures[-1:]]
+    return Export(graph, {}, notes, is_fixed=True)
 
 
 @contextmanager
@@ -81,6 +91,7 @@ def as_onnx(tracer: Tracer, trace: Trace, opset: int | None) -> onnx_ir.Model:
         raise BadInput(f"--opset takes {OPSETS[0]} to {OPSETS[-1]}, not {opset}.")
     if not (output_names := list(tracer.run(tracer.sizes))):
         raise ValueError("it returns no tensors")
+    output_names = [RESULT_OF * (name in tracer.inputs) + name for name in output_names]
     with keeping_epsilons():
         program: Any = torch.onnx.export(
             trace.program,
@@ -142,7 +153,7 @@ def _export(
     smaller = (
         {name: max(size * share // 8, 1) for name, size in given.items()} | {"batch": 1} for share in (4, 5, 6, 8)
     )
-    sizes = next(filter(coverage.accepts, smaller))
+    sizes = next((one for one in smaller if coverage.accepts(one) and tracer.takes(one, batch)), given)
     other_sizes = replace(batch.with_tensors(tracer.samples(sizes, batch)), labels=None)
     return Export(onnx_ir.to_proto(model), axes, _notes(coverage), other_sizes)
 

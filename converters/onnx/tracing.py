@@ -1,7 +1,7 @@
 """Traces a module at given sizes, and reads from the trace at which other sizes it holds."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -83,15 +83,17 @@ class Trace:
 
 
 class Tracer:
-    def __init__(self, module: nn.Module, batch: Batch, axes: Axes, derive: Derive | None = None) -> None:
+    def __init__(
+        self, module: nn.Module, batch: Batch, axes: Axes, derive: Derive | None = None, has_batch: bool = True
+    ) -> None:
         self.plain, self.inputs = Plain(module, batch, derive), batch.tensors
-        self.sizes: Sizes = {"batch": batch.size}
+        self.sizes: Sizes = {"batch": batch.size} if has_batch else {}
         self.axes = [self._named(tensor, axes.get(name, {})) for name, tensor in self.inputs.items()]
         self._strategies = list(_capture_strategies.CAPTURE_STRATEGIES[:2])  # non-strict, then strict
 
     def _named(self, tensor: torch.Tensor, wanted: dict[int, str]) -> dict[int, str]:
         """Axes share a name only where they have one size."""
-        named = {0: "batch"} if tensor.shape[:1] == (self.sizes["batch"],) else {}
+        named = {0: "batch"} if tensor.shape[:1] == (self.sizes.get("batch"),) else {}
         for at, name in wanted.items():
             if at not in named:
                 named[at] = (
@@ -122,6 +124,12 @@ class Tracer:
     def run(self, sizes: Sizes) -> dict[str, torch.Tensor]:
         with torch.no_grad(), _attributes_restored(self.plain):
             return self.plain.named(self.samples(sizes))
+
+    def takes(self, sizes: Sizes, batch: Batch) -> bool:
+        """A text that is cut short may lose the tokens that stand for its image."""
+        with suppress(Exception), torch.no_grad(), _attributes_restored(self.plain):
+            return bool(self.plain.named(self.samples(sizes, batch)))
+        return False
 
     def trace(self, sizes: Sizes) -> Trace:
         """A size of 1 is traced as a constant: torch assumes without a guard that a dynamic one is larger."""
@@ -156,7 +164,8 @@ class Tracer:
 @contextmanager
 def _attributes_restored(module: nn.Module) -> Iterator[None]:
     """A model may grow a cache at a size that it meets only here."""
-    before = [(table, dict(table)) for layer in module.modules() for table in (vars(layer), layer._buffers)]
+    tables = (table for layer in module.modules() for table in (vars(layer), layer._buffers, layer._forward_hooks))
+    before = [(table, dict(table)) for table in tables if isinstance(table, dict)]
     try:
         yield
     finally:

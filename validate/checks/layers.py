@@ -28,13 +28,21 @@ def check(trial: Trial) -> Iterator[Finding]:
     values = _worst((f"{layer.name}: {layer.tensor}", layer.error) for layer in found.results)
     lost = _worst((f"{layer.name}: {layer.tensor}", layer.in_order) for layer in found.results)
     gradients = _worst((layer.parameter, layer.parameter_error or 0.0) for layer in found.results if layer.parameter)
-    evidence = {Evidence.IN_ORDER: lost, Evidence.CONSTANTS: partial(_half_steps, trial, values)}
+    moved = _worst((f"{layer.name}: {layer.tensor}", layer.disturbed) for layer in found.results)
+    evidence = {
+        Evidence.IN_ORDER: lost,
+        Evidence.DISTURBED: moved,
+        Evidence.CONSTANTS: partial(_half_steps, trial, values),
+    }
     yield trial.measured(
         "layers", values, covers=items("layers", (one.name for one in found.results)), evidence=evidence
     )
     if gradients:
         steps = partial(_half_steps, trial, gradients)
-        yield trial.measured("layer gradients", gradients, evidence={Evidence.CONSTANTS: steps})
+        moved = _worst((layer.parameter, layer.parameter_disturbed) for layer in found.results if layer.parameter)
+        yield trial.measured(
+            "layer gradients", gradients, evidence={Evidence.DISTURBED: moved, Evidence.CONSTANTS: steps}
+        )
     yield Gap.of("layers", trial.layers_with_weights, "they were not seen running on this batch")
 
 

@@ -1,4 +1,4 @@
-"""The choices inside a model that rounding can flip: which side of a kink, and which elements win a pool or a top-k.
+"""The choices inside a model that rounding can flip: which side of a kink, and which elements win a pool or a ranking.
 
 One flip reroutes a gradient, so the reference replays the candidate's choices, and the flips are judged apart.
 """
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from zoo.validate.core.rankings import RANKINGS, TOP_K, Ranking, ranking_of, spread_of
 from zoo.validate.core.ties import Ties
 
 _FIXED_KINKS = {
@@ -32,7 +33,6 @@ POOLS = {f"{kind}max_pool{rank}d": rank for kind in ("", "adaptive_") for rank i
 _SAME_DECISION = 0.1  # With a larger share of choices differing, it is another decision and not a flip.
 _NEAR_TIE = 1e-5
 _NEARBY = 12
-TOP_K = "topk"  # A router's choice of experts changes the outputs too, so it is followed in inference as well.
 ANY = -1  # among a router's choices, for a token that does not count
 SLOPE = "slope"  # the kind of decision that says how much steeper the candidate is where an input is on a kink
 
@@ -83,8 +83,8 @@ class Recorder:
         if name in POOLS:
             self.add(name, winners(name, *args, **kwargs))
         result = function(*args, **kwargs)
-        if name == TOP_K:
-            self.add(name, result[1].clone())
+        if name in RANKINGS and (ranking := ranking_of(name, result, args, kwargs)):
+            self.add(ranking.kind, ranking.choices.clone())
         return result
 
     def add(self, kind: str, choices: torch.Tensor) -> None:
@@ -112,8 +112,9 @@ class Replayer(Recorder):
             self.by_scope.setdefault((*key, decision.scope), []).append(decision)
 
     def decide(self, name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if name == TOP_K:
-            return self._follow_ranks(function, args, kwargs)
+        if name in RANKINGS:
+            ranking = ranking_of(name, result := function(*args, **kwargs), args, kwargs)
+            return self._follow_ranks(ranking) if ranking else result
         for kink in (found := kinks(name, args, kwargs)):
             self._follow_sides(args[0].data, kink)
         if name not in POOLS:
@@ -134,18 +135,9 @@ class Replayer(Recorder):
         with_indices = kwargs.get("return_indices") or "with_indices" in getattr(function, "__name__", "")
         return (values_of(chosen, flat), chosen) if with_indices else values_of(chosen, flat)
 
-    def _follow_ranks(self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        result, given = function(*args, **kwargs), dict(zip(("k", "dim", "largest", "sorted"), args[1:], strict=False))
-        given |= kwargs
-        scores, axis = args[0].detach(), given.get("dim", -1)
-
-        def distances(theirs: torch.Tensor) -> torch.Tensor:
-            sides = result[0].detach(), scores.gather(axis, theirs.clamp(0, scores.shape[axis] - 1))
-            ours, others = sides if given.get("sorted", True) else (side.sort(axis)[0] for side in sides)
-            return (ours - others).where(ours != others, 0)
-
-        chosen = self._counterpart(TOP_K, result[1], scores[scores.isfinite()], distances) if scores.ndim else None
-        return result if chosen is None or chosen is result[1] else type(result)((args[0].gather(axis, chosen), chosen))
+    def _follow_ranks(self, ranking: Ranking) -> Any:
+        chosen = self._counterpart(ranking.kind, ranking.choices, ranking.scores, ranking.distances, is_ranked=True)
+        return ranking.result if chosen is None or chosen is ranking.choices else ranking.following(chosen)
 
     def _slopes_on_kinks(self, values: torch.Tensor, found: list[float]) -> torch.Tensor | None:
         """Zeros, whose gradient adds the candidate's slope: on a tie, relu has 0, maximum 0.5 and clamp 1."""
@@ -168,14 +160,19 @@ class Replayer(Recorder):
 
         chosen = self._counterpart(f"kink {kink:g}", own, values, distances)
         if chosen is None:
-            if ((own != 0) & ((values - kink).abs() < _NEAR_TIE * _spread(values))).any():
+            if ((own != 0) & ((values - kink).abs() < _NEAR_TIE * spread_of(values))).any():
                 self.open_ties.append(self.scope)
         elif chosen is not own:
             step = max(abs(kink) * torch.finfo(values.dtype).eps * 2, 1e-30)
             values[flipped[0]] = kink + chosen[flipped[0]].to(values.dtype) * step
 
     def _counterpart(
-        self, kind: str, own: torch.Tensor, values: torch.Tensor, distances: Callable[[torch.Tensor], torch.Tensor]
+        self,
+        kind: str,
+        own: torch.Tensor,
+        values: torch.Tensor,
+        distances: Callable[[torch.Tensor], torch.Tensor],
+        is_ranked: bool = False,
     ) -> torch.Tensor | None:
         """The candidate's choices. A port may decide in a parent or child module, but then only ties may differ."""
         waiting = self.recorded.get((kind, own.shape), [])
@@ -190,7 +187,7 @@ class Replayer(Recorder):
             choices = decision.choices.where(decision.choices != ANY, own) if kind == TOP_K else decision.choices
             same = torch.equal(choices, own)
             apart = own.new_zeros(0) if same else distances(choices).abs()
-            distance = float(apart.max()) / _spread(values) if apart.numel() else 0.0
+            distance = float(apart.max()) / spread_of(values, is_ranked) if apart.numel() else 0.0
             is_flip = decision.scope == self.scope and int(apart.count_nonzero()) <= _SAME_DECISION * own.numel()
             if distance <= self.flip_limit or is_flip:
                 self.cursors[kind, own.shape] = self.places.pop(id(decision)) + 1
@@ -201,11 +198,6 @@ class Replayer(Recorder):
                 return choices if follows and not same else own
         self.add(kind, own)
         return None
-
-
-def _spread(values: torch.Tensor) -> float:
-    spread = float(values.detach().std()) if values.numel() > 1 else 1.0
-    return spread if spread > 0 else 1.0
 
 
 def _nested(first: str, second: str) -> bool:

@@ -14,6 +14,7 @@ class Evidence(Enum):
 
     BASELINE = auto()  # the error of the reference's own code in the candidate's arithmetic
     IN_ORDER = auto()  # what long products lose in one accumulator
+    DISTURBED = auto()  # how far one rounding of each operand moves the reference itself
     CONSTANTS = auto()  # how far half a step in the candidate's rounded constants moves it
     ROUNDING = auto()  # what rounding costs a model whose quantizer corrected its weights
     UNSEEN_TIES = auto()  # the run made decisions that the reference could not follow

@@ -63,7 +63,7 @@ class Objective:
 
 def _labelled_losses(outputs: dict[str, torch.Tensor], labels: torch.Tensor) -> dict[str, torch.Tensor]:
     losses = {name: loss for name, output in outputs.items() if (loss := _labelled_loss(output, labels)) is not None}
-    if outputs and not losses:
+    if outputs and not losses and "loss" not in outputs:  # A model that has its own loss has used them.
         shapes = " or ".join(str(list(output.shape)) for output in outputs.values())
         raise BadInput(f"labels of shape {list(labels.shape)} do not fit the model's output of shape {shapes}")
     return losses

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from zoo.checkpoints.checkpoint import listing
 from zoo.errors import BadInput
-from zoo.models.batch import Batch
+from zoo.models.batch import RESULT_OF, Batch
 from zoo.tasks.base import Task, Tensors
 
 _POSITIONAL = re.compile(r"output(\.\d+)*")
@@ -60,7 +60,8 @@ class Selection:
         return Paired(found, {name: offered[name] for name in judged}, names, needed, extra, not_judged, why_missing)
 
     def _by_name(self, outputs: Tensors, offered: Tensors) -> dict[str, str]:
-        known = {self.task.aliases.get(own): own for own in outputs} | {own: own for own in outputs}
+        known = {self.task.aliases.get(own, own.removeprefix(RESULT_OF)): own for own in outputs}
+        known |= {own: own for own in outputs}
         return {name: known[name] for name in offered if name in known}
 
 

@@ -76,6 +76,10 @@ class Reference:
         """With its long products summed in one float32 accumulator. None if it has none."""
         return None
 
+    def disturbed(self, setup: Setup, following: Following) -> Iterable[Observation]:
+        """A few runs, each with every operand moved by one of float32's roundings."""
+        return ()
+
     def rounding_of_sums(self, setup: Setup, following: Following, names: Iterable[str]) -> Tensors:
         """What float32 may lose in each element of these parameters' gradients."""
         return {}

@@ -62,6 +62,8 @@ class LayerResult:
     limit: float | None = None  # those of the arithmetic that it used
     parameter_limit: float | None = None
     in_order: float = 0.0  # what its long products lose in one accumulator, where that was measured
+    disturbed: float = 0.0  # and what one rounding of each operand does
+    parameter_disturbed: float = 0.0
     accumulated: float | None = None  # the error of its output in the whole run, with all that came before
 
 
@@ -114,6 +116,7 @@ class Report:
     source: str | None = None  # the file:line of the first operator that is wrong
     source_line: str | None = None  # the code there
     operator: str | None = None
+    attention: str | None = None  # the implementation that the candidate ran, where its library has several
 
     @property
     def failed_checks(self) -> list[Check]:

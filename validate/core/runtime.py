@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from zoo.errors import BadInput
+from zoo.errors import BadInput, InternalError
 from zoo.models.batch import Batch
 from zoo.tasks.decoding import Decoder, Generated, NoCache
 from zoo.validate.core.decisions import Decision
@@ -112,6 +112,17 @@ class RunFailed(BadInput):
     def __init__(self, how: str, calls: list[Any] | None = None, scope: str = "") -> None:
         super().__init__(how)
         self.how, self.calls, self.scope = how, calls or [], scope
+        self.runs_without_zoo: Callable[[], bool] | None = None
+
+    def unless_it_is_zoos(self) -> "RunFailed":
+        """To ask before the model is blamed. It costs a copy of the model and a run."""
+        asking, self.runs_without_zoo = self.runs_without_zoo, None
+        if asking and asking():
+            raise InternalError(
+                f"the model runs by itself, but not as zoo runs it: it {self.how}\n"
+                "This is a fault in zoo. Set ZOO_DEBUG=1 for the traceback."
+            ) from self
+        return self
 
     def __str__(self) -> str:
         return f"the model {self.how}"
@@ -128,6 +139,8 @@ class Runtime(ABC):
     can_repeat = True
     takes_probes = takes_other_shapes = takes_any_batch_size = True
     sees_layouts = shows_dropout = False
+    has_one_mode = False  # It does not switch between training and inference.
+    attention: str | None = None  # the implementation, where a library has several
     could_run_any_stage = False  # A stage that it lacks was only left out.
     longest_text: int | None = None  # in tokens, where it says that it is the model only up to there
     is_baseline = False  # It is plain torch on the CPU, so on the reference's code it shows what rounding costs.

@@ -72,7 +72,8 @@ def _between_layers(trial: Trial, rows: Sequence[Check]) -> Culprit | None:
         name = runtime.first_differing_layer(reference.exact, trial.reference_setup, of_values)
         limit = of_gradients if is_backward else of_values
         name = name or reference.first_failing_block(runtime, trial.setup, trial.reference_setup, limit, is_backward)
-        return Culprit(name, None, trial) if name else None
+        if name:
+            return Culprit(name, None, trial)
     block = None
     if (
         not trial.why_no_layers and trial.layers.results

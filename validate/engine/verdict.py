@@ -46,8 +46,11 @@ class Verdict:
 
 
 def judge(trial: Trial, policy: Policy) -> Verdict:
-    with progress(f"checking {trial.stage}"):
-        verdict = _checked(trial, policy)
+    try:
+        with progress(f"checking {trial.stage}"):
+            verdict = _checked(trial, policy)
+    except RunFailed as failure:
+        return _if_it_cannot_train(trial, policy, failure.unless_it_is_zoos())
     if verdict.failed and verdict.run:
         verdict = _apart_from_the_library(trial, policy, verdict)
     if verdict.failed and verdict.run:
@@ -57,9 +60,23 @@ def judge(trial: Trial, policy: Policy) -> Verdict:
     return replace(verdict, judged=list(map(_without_evidence, verdict.judged)), probes=probes)
 
 
+def _if_it_cannot_train(trial: Trial, policy: Policy, failure: RunFailed) -> Verdict:
+    """Inference is still judged, where the model's own code on the CPU has no step on this batch."""
+    plan = trial.case.plan
+    if trial.stage == "training" and "inference" in plan.stages and not (plan.loss or trial.setup.steps_done):
+        try:
+            trial.case.reference.original.run(replace(trial.reference_setup, optimizer=None))
+        except RunFailed as own:
+            how = own.unless_it_is_zoos().how
+            why = f"in training mode the model {how}. If it wants targets, give them with --inputs"
+            return Verdict([policy.judge(Gap.of_check("training", "step", why))])
+    raise failure
+
+
 def _to_save(verdict: Verdict) -> Iterator[Probed]:
     for found in (one.finding for one in verdict.judged if isinstance(one.finding, Measurement)):
-        for key, other in found.trials.items() if found.name not in OTHER_STEPS else ():  # Gradients are too large.
+        trials = {id(other): (key, other) for key, other in found.trials.items()}.values()
+        for key, other in trials if found.name not in OTHER_STEPS else ():  # Gradients are too large.
             with suppress(RunFailed):
                 run = replace(other.run, decisions=other.decisions, kept=other.kept)
                 yield Probed(found.name, key.rpartition(": ")[0], other.setup.batch, other.setup.earlier, run)
@@ -158,6 +175,6 @@ def _crashed(trial: Trial, policy: Policy, failure: RunFailed) -> Verdict:
     if candidate.stored is None and not (candidate.is_port or trial.runtime.stored_type):
         raise failure  # The model itself does not take this batch.
     trial.case.reference.exact.run(replace(trial.reference_setup, optimizer=None))  # Nor may the reference.
-    layers = _with_limits(trial, trial.judge_calls(failure.calls).results)
+    layers = _with_limits(trial, trial.judge_calls(failure.unless_it_is_zoos().calls).results)
     where = Culprit(first.name if (first := culprit.first_beyond(layers)) else failure.scope or WHOLE_MODEL)
     return Verdict([policy.judge(Fault(trial.stage, "outputs", f"the candidate {failure.how}"))], (), layers, where)

@@ -9,12 +9,15 @@ import torch
 from zoo.models.batch import Batch
 from zoo.options import ONNX_EXECUTOR, STAGES
 from zoo.tasks.base import Samples, Task
+from zoo.validate.core import metrics
 from zoo.validate.core.findings import Gap
+from zoo.validate.core.objective import Objective
 from zoo.validate.core.optimizers import OptimizerSpec
 from zoo.validate.core.outputs import Paired, Selection
 from zoo.validate.core.reference import Reference
 from zoo.validate.core.runtime import RunFailed, Runtime, Setup, Tensors
 from zoo.validate.core.subject import Meaning, Subject
+from zoo.validate.policy import limits
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,21 @@ class Case:
             return Gap.of_check(stage, check, self.reference.why_not_exact)
         if stage == "training" and self.meaning.rounding_error and self.candidate.meaning is None:
             return Gap.of_check(stage, check, "a quantizer rescaled or corrected its weights")
+        if stage == "training" and self.candidate.runtime.has_one_mode and self._modes_differ:
+            return Gap.of_check(stage, check, "it has one mode, and the model computes otherwise in training", False)
         return None
+
+    @cached_property
+    def _modes_differ(self) -> bool:
+        setup = Setup(
+            self.batch, self.reference.weights, Objective(), freeze_norm=self.plan.freeze_norm, seed=self.seed
+        )
+        try:
+            found = self.reference.original.run(replace(setup, batch=replace(self.batch, labels=None))).outputs
+        except RunFailed:
+            return True
+        wanted, least = self.original_outputs, limits.of("outputs").least
+        return found.keys() != wanted.keys() or any(metrics.error(found[name], wanted[name]) > least for name in found)
 
     def setup(self, stage: str) -> Setup:
         """The candidate's."""

@@ -1,7 +1,7 @@
 """One stage of one runtime, and all that checks may ask about it. Each run is made once, when it is first needed."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -23,6 +23,7 @@ from zoo.validate.measure.case import Case
 from zoo.validate.policy import limits
 from zoo.validate.policy.allowances import TIED_OUTPUTS
 
+_SENSITIVE_SHARE = 0.02  # of a ceiling
 FAINT = "output for a faint or loud input"
 Distance = Callable[[Observation, Observation], Size]  # of a run from one that stands for the reference
 Evidences = dict[Evidence, Size | Callable[[], Size]]
@@ -113,7 +114,7 @@ class Trial:
         judged, least = self.judge_calls(self.watch.calls), self.bounds("layers").least
         for layer in judged.results:
             if (error := faint.get(layer.name.replace(WHOLE_MODEL, ""), 0.0)) > least >= layer.error:
-                layer.tensor, layer.error, layer.in_order = FAINT, error, 0.0
+                layer.tensor, layer.error, layer.in_order, layer.disturbed = FAINT, error, 0.0, 0.0
         return judged
 
     def judge_calls(self, calls: list[Any], with_buffers: bool = True) -> Layers:
@@ -168,6 +169,13 @@ class Trial:
     def in_order(self) -> Observation | None:
         return self.case.reference.in_order(self.reference_setup, self.following)
 
+    @cached_property
+    def disturbed(self) -> list[Observation]:
+        """Three more runs are worth it only where the model's own code in float32 is far off too."""
+        shares = (metrics.worst(errors) / self.bounds(kind).most for kind, errors in self.baseline_errors.items())
+        is_worth_it = max(shares, default=0.0) > _SENSITIVE_SHARE
+        return list(self.case.reference.disturbed(self.reference_setup, self.following)) if is_worth_it else []
+
     # The distances between them
 
     @cached_property
@@ -204,6 +212,9 @@ class Trial:
             return size(self.baseline_errors.get(kind, {}))
 
         found[Evidence.BASELINE] = baseline() if self.is_its_own_baseline or is_gpu(self.runtime.device) else baseline
+        found[Evidence.DISTURBED] = lambda: _largest(
+            self.errors_of(run, self.reference, self.weights)[kind] for run in self.disturbed
+        )
         found[Evidence.ROUNDING] = self.case.meaning.rounding_error
         return found
 
@@ -216,6 +227,7 @@ class Trial:
             Evidence.BASELINE: lambda: distance(self.baseline, self.reference) if self.baseline else 0.0,
             Evidence.IN_ORDER: lambda: distance(self.in_order, self.reference) if self.in_order else 0.0,
             Evidence.CONSTANTS: of_constants,
+            Evidence.DISTURBED: lambda: _largest(distance(run, self.reference) for run in self.disturbed),
         }
 
     @property
@@ -238,3 +250,11 @@ class Trial:
     @cached_property
     def _lost(self) -> Tensors:
         return self.case.reference.rounding_of_sums(self.reference_setup, self.following, self._sums)
+
+
+def _largest(sizes: Iterable[Size]) -> Size:
+    found = list(sizes)
+    by_tensor = [size for size in found if isinstance(size, Mapping)]
+    if not by_tensor:
+        return max((size for size in found if not isinstance(size, Mapping)), default=0.0)
+    return {name: max(size.get(name, 0.0) for size in by_tensor) for name in by_tensor[0]}

@@ -1,6 +1,6 @@
 """Every reason for which an error beyond its limit may pass. Each has a scope and a bound, and needs evidence."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import inf
 from typing import NamedTuple
 
@@ -57,6 +57,7 @@ CONVINCING, LEAST_SNR_DB = 0.95, 0.0
 
 _BASELINE = "The baseline error: of the reference's code on the CPU, in the candidate's arithmetic"
 _IN_ORDER = "The reference with its products of 1,024 terms or more summed in one float32 accumulator, as on a GPU"
+_DISTURBED = "The reference with each operator's operands moved by one rounding, for that tensor"
 _NUDGE = "The candidate again, with the 16-bit tensors that stand for nothing in the model moved by half a step"
 _SENSITIVE = "The baseline error alone is past a third of the ceiling, and the layers or a float32 copy are judged"
 
@@ -111,6 +112,12 @@ def _sensitive(name: str, stage: str, most: float) -> Allowance:
     return Allowance(name, _OF_A_RUN, _SENSITIVE, Evidence.BASELINE, 10, most, **where, **how)  # type: ignore[arg-type]
 
 
+def _ill_conditioned(name: str, stage: str, most: float) -> Allowance:
+    shown_by = f"{_DISTURBED}. That is past a tenth of the ceiling, and the layers are judged"
+    changes = {"shown_by": shown_by, "evidence": Evidence.DISTURBED, "arithmetics": ("fp32",), "least_share": 0.1}
+    return replace(_sensitive(name, stage, most), **changes)  # type: ignore[arg-type]
+
+
 ALLOWANCES = [
     Allowance(
         "encoding",
@@ -160,6 +167,7 @@ ALLOWANCES = [
     DERIVED,
     Allowance("long sums", _OF_A_RUN, _IN_ORDER, Evidence.IN_ORDER, 3, arithmetics=("fp32",)),
     LAYER_SUMS,
+    Allowance("ill-conditioned layer", ("layers", "layer gradients"), _DISTURBED, Evidence.DISTURBED, 5, inf),
     Allowance("large angles", GENERATION[2:], "The baseline error", Evidence.BASELINE, 3, 5e-2),
     CONSTANTS,
     ROUNDING,
@@ -185,7 +193,6 @@ ALLOWANCES = [
         Evidence.DRIFT,
         30,
         inf,
-        arithmetics=(*_FLOATS[1:], "int8"),
     ),
     Allowance(
         "flips",
@@ -198,6 +205,8 @@ ALLOWANCES = [
     ),
     _sensitive("sensitive outputs", "inference", 0.5),
     _sensitive("sensitive step", "training", inf),
+    _ill_conditioned("ill-conditioned outputs", "inference", 0.5),
+    _ill_conditioned("ill-conditioned step", "training", inf),
     Allowance(
         "cancelling parts",
         ("outputs by part",),

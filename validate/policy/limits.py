@@ -32,7 +32,7 @@ _VALUES = (1e-5, 5e-3, 3e-2, 1e-5), (1e-3, 5e-2, 2e-1, 2.5e-1)
 _GRADIENTS = (1e-4, 2e-2, 1e-1, 1e-1), (2e-2, 2e-1, 7e-1, 7e-1)
 GENERATION = ("cached decoding", "left padding", "far positions")
 OTHER_BATCHES = ("second call", "batch sizes", "other sizes", "varied inputs", "large inputs", "strided inputs")
-OTHER_STEPS = ("second step", "strided step")
+OTHER_STEPS = ("second step", "strided step", "frozen step")
 END_TO_END = ("outputs", "loss", "gradients", "buffers")  # those that a record holds
 LIMITS = [
     Limit(("tensors", "tied copies", "extra state"), _always(1e-6)),

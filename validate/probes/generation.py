@@ -12,9 +12,11 @@ import torch
 from zoo.errors import BadInput
 from zoo.models.batch import Batch, argument_names
 from zoo.tasks.decoding import Generated, LostCache, NoCache, greedy
+from zoo.tasks.media.text import most_positions
 from zoo.validate.core import metrics
-from zoo.validate.core.decisions import TOP_K, Decision
+from zoo.validate.core.decisions import Decision
 from zoo.validate.core.findings import Fault, Finding, Gap, Measurement
+from zoo.validate.core.rankings import TOP_K
 from zoo.validate.core.runtime import Refused, Steps, Work
 from zoo.validate.measure.trial import Trial
 from zoo.validate.probes.logits import Seen, measured
@@ -172,6 +174,7 @@ def _has_routers(trial: Trial) -> bool:
 def _in_one_row(steps: Steps, written: Generated, shifted: Callable[..., torch.Tensor]) -> Iterator[Decision]:
     """Each router's choices over all the calls, as one pass would make them. An encoder's are in the first alone."""
     rows, length = written.tokens.shape
+    steps = [[made for made in step if made.kind == TOP_K] for step in steps]
     for scope in dict.fromkeys(made.scope for step in steps for made in step):
         by_call = [own for step in steps if (own := [made.choices for made in step if made.scope == scope])]
         for first, *later in zip(*by_call, strict=False):
@@ -218,7 +221,7 @@ def _rolled(values: torch.Tensor, shifts: torch.Tensor) -> torch.Tensor:
 
 
 def _longest(trial: Trial) -> int | None:
-    return trial.runtime.longest_text or getattr(trial.case.task.config, "max_position_embeddings", None)
+    return trial.runtime.longest_text or most_positions(trial.case.task.config)
 
 
 def _affordable(trial: Trial) -> int:

@@ -12,6 +12,7 @@ from zoo.tasks.decoding import positions_in
 from zoo.validate.core import metrics
 from zoo.validate.core.decisions import ANY, Decision
 from zoo.validate.core.findings import Measurement
+from zoo.validate.core.rankings import TOP_K
 from zoo.validate.core.runtime import Observation, Runtime, Setup, Watch
 from zoo.validate.measure.trial import Trial
 from zoo.validate.probes import running
@@ -73,7 +74,7 @@ class _Given(Runtime):
 
 
 def _unpadded(route: Decision, seen: Seen) -> Decision:
-    if (kept := seen.batch.kept) is None or route.choices.numel() % kept.numel():
+    if (kept := seen.batch.kept) is None or route.choices.numel() % kept.numel() or route.kind != TOP_K:
         return route
     by_token = route.choices.reshape(*kept.shape, -1).masked_fill(~kept[..., None], ANY)
     return replace(route, choices=by_token.view(route.choices.shape))

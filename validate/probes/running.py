@@ -37,9 +37,11 @@ def compared(
         other = replace(trial, setup=setup, is_watched=is_watched)
         with suppress(RunFailed):  # of the reference, in float64
             if found := _the_model_takes_it(other) and _errors(other, kind):
-                worst = max(found, key=found.__getitem__)
-                errors[key := ": ".join(filter(None, (label, worst)))] = found[worst]
-                others[key] = other
+                # One that an allowance explains must not hide another.
+                worst, least = max(found, key=found.__getitem__), trial.bounds(name).least
+                for tensor in (tensor for tensor, error in found.items() if error > least or tensor == worst):
+                    errors[key := ": ".join(filter(None, (label, tensor)))] = found[tensor]
+                    others[key] = other
     if errors:
         hint = f"--probe {name.replace(' ', '-')} shows it again"
         yield replace(measured(trial, name, errors, others, kind), hint=hint, trials=others)
@@ -50,25 +52,33 @@ def measured(
 ) -> Measurement:
     """Each error is that of one of the other trials, which has its own evidence."""
 
-    def size(evidence: Evidence, key: str) -> float:
-        other, case = others[key], trial.case
-        if not trial.bounds(name).least < errors[key] < float("inf"):
-            return 0.0
+    asked: dict[tuple[int, Evidence], Size] = {}
+
+    def of_a_trial(evidence: Evidence, other: Trial) -> Size:
+        case = trial.case
         if evidence is Evidence.ROUNDING and case.meaning.rounding_error and other.runtime.can_repeat:
             on_its_batch = Effects(replace(case, batch=other.setup.batch)).of_rounding(case.meaning.decoded)
             return max(on_its_batch, case.meaning.rounding_error)
-        given = (other if other.runtime.can_repeat or evidence is not Evidence.CONSTANTS else trial).evidence(kind)[
-            evidence
-        ]
-        sizes: Size = given() if callable(given) else given
-        if not isinstance(sizes, Mapping):
+        source = other if other.runtime.can_repeat or evidence is not Evidence.CONSTANTS else trial
+        given = source.evidence(kind)[evidence]
+        return given() if callable(given) else given
+
+    def size(evidence: Evidence, key: str) -> float:
+        other = others[key]
+        if not trial.bounds(name).least < errors[key] < float("inf"):
+            return 0.0
+        if (id(other), evidence) not in asked:
+            asked[id(other), evidence] = of_a_trial(evidence, other)
+        if not isinstance(sizes := asked[id(other), evidence], Mapping):
             return sizes
-        return sizes.get(max(other.errors[kind], key=other.errors[kind].__getitem__), 0.0)
+        own = other.errors[kind]
+        tensor = next((one for one in own if f": {key}".endswith(f": {one}")), max(own, key=own.__getitem__))
+        return sizes.get(tensor, 0.0)
 
     def sizes(evidence: Evidence) -> Size:
         return {key: size(evidence, key) for key in errors}
 
-    kinds = (Evidence.BASELINE, Evidence.IN_ORDER, Evidence.CONSTANTS, Evidence.ROUNDING)
+    kinds = (Evidence.BASELINE, Evidence.IN_ORDER, Evidence.CONSTANTS, Evidence.ROUNDING, Evidence.DISTURBED)
     evidence = {one: partial(sizes, one) for one in kinds}
     if kind == "gradients":
         evidence[Evidence.UNSEEN_TIES] = partial(_open_ties, others)
@@ -93,7 +103,7 @@ def _errors(trial: Trial, kind: str) -> Errors:
         run = trial.run
     except RunFailed as failure:
         trial.case.reference.exact.run(trial.reference_setup)  # in this stage, and after the earlier call
-        return {"": metrics.broken(f"the candidate {failure.how}")}
+        return {"": metrics.broken(f"the candidate {failure.unless_it_is_zoos().how}")}
     except BadInput:
         return {}  # It says that it takes no such batch.
     reference = trial.reference

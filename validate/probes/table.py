@@ -22,6 +22,7 @@ PROBES: dict[str, Callable[[Trial], Iterable[Finding]]] = {
     **{name: partial(on_other_batches, name, derive) for name, derive in _OF_INFERENCE.items()},
     "second step": training.second_step,
     "strided step": training.strided_step,
+    "frozen step": training.frozen_step,
     training.DROPOUT: training.dropout,
 }
 

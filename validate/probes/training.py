@@ -29,6 +29,15 @@ def strided_step(trial: Trial) -> Iterator[Finding]:
         yield from _as_before(trial, "strided step", "inputs in another layout", replace(trial.setup, batch=batch))
 
 
+def frozen_step(trial: Trial) -> Iterator[Finding]:
+    """Batch norm over a few values can make a step so sensitive that it would hide a fault between layers."""
+    if trial.stage == "training" and trial.runtime.can_repeat and not trial.setup.freeze_norm and trial.run.buffers:
+        errors = trial.errors["gradients"]
+        if metrics.worst(errors) > trial.bounds("gradients").most / 10 and not trial.is_coarse:
+            setup = replace(trial.setup, freeze_norm=True, optimizer=None)
+            yield from compared(trial, "frozen step", [("with --freeze-norm", setup)], "gradients")
+
+
 def _as_before(trial: Trial, name: str, label: str, setup: Setup) -> Iterator[Finding]:
     """Gradients that are those of the first step, which has been judged, need no reference."""
     if not trial.runtime.can_repeat:

@@ -13,10 +13,11 @@ GROUPS = {
     "What to run": "--all --candidate --checks --probe --device --precision --executor --algorithms",
     "The model": "--model --checkpoint --key --map --model-arg --random-weights --seed --task",
     "Inputs": "--data --inputs --input-shape --batch-size",
-    "Training": "--optimizer --steps --freeze-norm",
+    "Training": "--loss --optimizer --steps --freeze-norm",
     "Timing": "--runs --warmup --profile",
     "Jobs": "--jobs --timeout --scheduler --fresh",
-    "The verdict": "--strict --allow --exact --output --expect --expect-kernels --max-memory --min-accuracy --baseline",
+    "The verdict": "--strict --allow --exact --output --expect --repro --expect-kernels --max-memory --min-accuracy "
+    "--baseline",
     "Limits on a lossy file": "--min-snr --min-agreement --max-kl --min-cosine",
     "Records and saved runs": "--record --tolerances --save-run --run",
 }

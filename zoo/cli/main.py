@@ -17,12 +17,12 @@ import typer
 import zoo
 from zoo import progress
 from zoo.cli import helping, interrupts, output
-from zoo.errors import Unavailable, ZooError, ZooWarning, brief, from_os_error, of_the_machine
+from zoo.errors import InternalError, Unavailable, ZooError, ZooWarning, brief, from_os_error, of_the_machine
 
 # Each is a module of this package, with EXAMPLES and a function `command` that returns the exit status.
 COMMANDS = ("list", "pull", "inspect", "convert", "diff", "validate", "bench", "soak", "sweep", "completion")
 SWEEP_FOLDER = "zoo-sweep"
-INTERNAL_ERROR = 70
+INTERNAL_ERROR = InternalError.exit_status
 INTERRUPTED = interrupts.STATUS
 READER_GONE = 141
 

@@ -47,6 +47,7 @@ def render(report: Report) -> None:
         "task": report.task,
         "candidate": report.candidate,
         "run": found and f"{report.device}{hardware}, {report.precision}, {report.executor}, torch {found['torch']}",
+        "attention": report.attention,
         "batch": report.batch,
         "optimizer": report.optimizer,
         "limits": report.tolerances_detail and f"{report.tolerances}: {report.tolerances_detail}",

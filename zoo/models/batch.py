@@ -11,6 +11,8 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
+LABELS = "labels"
+RESULT_OF = "out_"  # before the name of a graph's output that an input has too
 _PADDING_MASKS = {"attention_mask": False, "src_key_padding_mask": True}  # and whether a mark means padding
 
 
@@ -100,6 +102,11 @@ class Batch:
 def argument_names(module: nn.Module) -> list[str]:
     parameters = inspect.signature(module.forward).parameters.values()
     return [item.name for item in parameters if item.kind in (item.POSITIONAL_ONLY, item.POSITIONAL_OR_KEYWORD)]
+
+
+def keyword_names(module: nn.Module) -> list[str]:
+    parameters = inspect.signature(module.forward).parameters.values()
+    return [item.name for item in parameters if item.kind not in (item.VAR_POSITIONAL, item.VAR_KEYWORD)]
 
 
 def takes_any_keyword(module: nn.Module) -> bool:

@@ -2,8 +2,9 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import nn
 from zoo.checkpoints.checkpoint import Checkpoint, listing
 from zoo.checkpoints.reading import open_path
 from zoo.errors import BadInput, blaming, warn
-from zoo.models import pretrained, registry, sources
+from zoo.models import diffusers_models, pretrained, registry, sources
 from zoo.models.factories import find_factory
 from zoo.models.fitting import Fit, fit
 from zoo.models.matching import Mismatch
@@ -48,7 +49,9 @@ def build(name: str, options: ModelOptions, as_stored: bool = False) -> Model:
                 warn(note)
             return Model(record, fitted.load().eval(), sources.label(options.checkpoint), fitted.mapping)
     if record.library == "factory" and not record.registered:
-        return Model(record, construct(record, options).eval(), f"as the factory made them, seed {options.seed}")
+        return Model(
+            record, _for_inference(construct(record, options)), f"as the factory made them, seed {options.seed}"
+        )
     if options.random_weights:
         return Model(record, construct(record, options).eval(), f"random, seed {options.seed}")
     path = pretrained.pull(record)
@@ -59,7 +62,10 @@ def build(name: str, options: ModelOptions, as_stored: bool = False) -> Model:
             module = transformers_models.load(record, path, options.model_args, as_stored)
         return Model(record, module.eval(), "pretrained")
     with open_path(path) as checkpoint:
-        return Model(record, _with_pretrained(construct(record, options), checkpoint, options).eval(), "pretrained")
+        module = construct(record, options)
+        if record.library == "diffusers":
+            checkpoint = diffusers_models.with_todays_names(checkpoint, module)
+        return Model(record, _with_pretrained(module, checkpoint, options).eval(), "pretrained")
 
 
 def fit_checkpoint(record: ModelRecord, checkpoint: Checkpoint, options: ModelOptions) -> Fit:
@@ -84,6 +90,8 @@ def construct(record: ModelRecord, options: ModelOptions, more_arguments: dict[s
     arguments = {**record.arguments, **options.model_args, **(more_arguments or {})}
     with blaming(f"can't build {record.name}"), _seeded(options.seed):
         module = _builder(record)(**arguments)
+    if isinstance(module, torch.export.ExportedProgram):
+        module = module.module()
     if not isinstance(module, nn.Module):
         raise BadInput(f"{record.name} returned a {type(module).__name__}, not a torch.nn.Module")
     return module
@@ -110,6 +118,12 @@ def _with_pretrained(module: nn.Module, checkpoint: Checkpoint, options: ModelOp
     return fit(checkpoint, module).load()
 
 
+def _for_inference(module: nn.Module) -> nn.Module:
+    with suppress(NotImplementedError):  # An exported one has its mode for good.
+        module.eval()
+    return module
+
+
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
     with torch.random.fork_rng(devices=[]):
@@ -134,12 +148,14 @@ def _builder(record: ModelRecord) -> Callable[..., Any]:
         from zoo.models import transformers_models
 
         return lambda **arguments: transformers_models.construct(record, arguments)
+    if record.library == "diffusers":
+        return lambda **arguments: diffusers_models.construct(Path(name), arguments)
     return find_factory(name)
 
 
 def _class_count_argument(record: ModelRecord) -> str | None:
     if record.library != "factory":
-        return "num_labels" if record.library == "hf" else "num_classes"
+        return {"hf": "num_labels", "diffusers": None}.get(record.library, "num_classes")
     with blaming(f"can't build {record.name}"):
         parameters = inspect.signature(find_factory(record.architecture)).parameters
     open_ended = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())

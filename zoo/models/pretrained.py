@@ -26,7 +26,7 @@ def is_cached(record: ModelRecord) -> bool:
 
 
 def pull(record: ModelRecord) -> Path:
-    if record.library == "hf" and Path(record.architecture).is_dir():
+    if record.library in ("hf", "diffusers") and Path(record.architecture).is_dir():
         return Path(record.architecture)
     if isinstance(record.weights, HubFile):
         from zoo.download import hub

@@ -20,7 +20,7 @@ class Preprocessing:
 @dataclass(frozen=True)
 class ModelRecord:
     name: str
-    library: Literal["timm", "torchvision", "hf", "factory"]
+    library: Literal["timm", "torchvision", "hf", "diffusers", "factory"]
     architecture: str  # the library's name for it, a hub repo, or MODULE:FUNCTION
     weights: HubFile | str | None = None  # a string is a URL
     input_shape: tuple[int, ...] | None = None

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from zoo.errors import BadInput, warn
+from zoo.models import diffusers_models
 from zoo.models.records import HubFile, ModelRecord, Preprocessing
 
 _IMAGE = (3, 224, 224)
@@ -177,6 +178,8 @@ def _registered(library: str, architecture: str) -> ModelRecord | None:
 
 
 def _from_library(library: str, name: str) -> ModelRecord:
+    if library == "hf" and diffusers_models.is_component(Path(name)):
+        return ModelRecord(f"hf:{name}", "diffusers", name, registered=False)
     if library == "hf" and Path(name).is_dir():
         return ModelRecord(f"hf:{name}", "hf", name, HubFile(name), registered=False)
     if record := _registered(library, name):

@@ -20,6 +20,7 @@ from zoo.checkpoints.encodings.table import gathered
 from zoo.checkpoints.reading import open_path
 from zoo.download import hub
 from zoo.errors import BadInput, Unavailable, blaming, install_hint, warn
+from zoo.flags import one_of
 from zoo.models import stored
 from zoo.models.fitting import Fit, fit
 from zoo.models.matching import COUNTER, Mismatch, pair_names
@@ -32,6 +33,10 @@ try:
 except ImportError:
     raise Unavailable(f"hub models need transformers: {install_hint('text')}") from None
 
+_IMPLEMENTATIONS = {
+    "attn_implementation": ("eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3"),
+    "experts_implementation": ("eager", "batched_mm", "grouped_mm"),
+}
 Loaded = tuple[nn.Module, list[str], list[str]]  # a module, the tensors that it lacks, and those that it has no use for
 
 
@@ -121,6 +126,11 @@ def image_processor(record: ModelRecord) -> Any:
         return companion(record, "AutoImageProcessor")
 
 
+def processor(record: ModelRecord) -> Any:
+    with suppress(BadInput):
+        return companion(record, "AutoProcessor")
+
+
 def feature_extractor(record: ModelRecord) -> Any:
     with suppress(BadInput):
         return companion(record, "AutoFeatureExtractor")
@@ -162,11 +172,21 @@ def _class_and_config(record: ModelRecord, arguments: Mapping[str, Any]) -> tupl
         config = cast(Any, model_class).config_class.from_dict(without_kernels(settings))
         for name, value in {"use_cache": False, **arguments}.items():
             name = "num_labels" if name == "num_classes" else name
-            if hasattr(config, name):
+            if name in _IMPLEMENTATIONS:
+                setattr(config, f"_{name}", _built_in(name, value))
+            elif hasattr(config, name) and "_implementation" not in name:
                 setattr(config, name, value)
             elif name in arguments:
                 raise BadInput(f"the config of {record.name} has no setting {name!r}")
     return model_class, config
+
+
+def _built_in(name: str, value: Any) -> str:
+    """Any other name may be a hub repo of code. So is what stands in for a FlashAttention that is not installed."""
+    kind = one_of(f"--model-arg {name}", str(value), _IMPLEMENTATIONS[name])
+    if kind.startswith("flash") and not getattr(transformers.utils, f"is_flash_attn_{kind[-1]}_available")():
+        raise Unavailable(f"{name}={kind} needs a GPU, and that version of the package flash-attn.")
+    return kind
 
 
 def _is_wanted_without_head(record: ModelRecord, model_class: type, settings: dict[str, Any]) -> bool:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from zoo.errors import BadInput
 from zoo.flags import Flag, listed, one_of, parse_model_args, parse_shape
 
-TASKS = ("classify", "rerank", "embed", "generate", "translate", "transcribe", "detect")
+TASKS = ("classify", "rerank", "embed", "generate", "describe", "translate", "transcribe", "detect", "denoise")
 FLOORS = ("min_snr", "min_agreement", "max_kl", "min_cosine")
 MOST_SAMPLES, MOST_VALUES = 2**16, 2**31  # in a batch
 

@@ -16,7 +16,7 @@ ONNX_EXECUTOR = "onnxruntime"
 EXECUTORS = ("eager", "channels-last", "export", "compile", "recompute", "data-parallel", ONNX_EXECUTOR)
 PROBES = (
     *("generation", "second-call", "batch-sizes", "other-sizes", "varied-inputs", "large-inputs", "strided-inputs"),
-    *("second-step", "strided-step", "dropout", "none"),
+    *("second-step", "strided-step", "frozen-step", "dropout", "none"),
 )
 ABOUT_TRAINING = ("steps", "optimizer", "loss", "candidate_optimizer")
 ABOUT_THE_VERDICT = (
@@ -73,7 +73,7 @@ class _Judging(Checked):
     repro: Annotated[str | None, Flag("After a failure, write a script here that shows it without zoo.", "DIR")] = None
     expect: Annotated[str | None, Flag("The logits or output that --inputs should give.", "FILE")] = None
     labels: Any = None
-    loss: Callable[..., Any] | None = None  # called as loss(output, labels)
+    loss: Annotated[Any, Flag("cross-entropy, bce, mse, l1, model, or file.py:function.", "NAME", str)] = None
     candidate_optimizer: Callable[..., Any] | None = None  # makes the candidate's optimizer from its module
 
 

@@ -35,7 +35,8 @@ def _of_model(name: str, is_pulled: bool) -> Iterator[Path]:
         yield code
         return
     record = registry.resolve(name)
-    if (record.library == "hf" and Path(record.architecture).is_dir()) or (is_pulled and pretrained.is_cached(record)):
+    is_a_folder = record.library in ("hf", "diffusers") and Path(record.architecture).is_dir()
+    if is_a_folder or (is_pulled and pretrained.is_cached(record)):
         yield from _of_path(pretrained.pull(record))
 
 

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
@@ -44,6 +44,7 @@ class Task:
         self.model, self.module, self.input_shape, self.was_asked = model, model.module, input_shape, was_asked
         # Whoever keeps the module's weights in their stored types replaces this with a run that widens them.
         self.generating: Generating = lambda source, work: work(ModuleDecoder(self.module, source))
+        self.running: Callable[[Batch], object] = lambda batch: batch.feed(self.module)
         self.config: Any = getattr(self.module, "config", None)
         self.main_input: str | None = getattr(self.module, "main_input_name", None)
 
@@ -94,7 +95,7 @@ class Task:
             isinstance(types, torch.Tensor)
             and types.ndim == 2
             and not types.any()
-            and self.name not in ("embed", "generate")
+            and self.name not in ("embed", "generate", "describe")
         ):
             second = (torch.arange(types.shape[1]) >= types.shape[1] // 2).expand(types.shape).to(types.dtype)
             yield "token_type_ids varied", replace(first, inputs=first.inputs | {"token_type_ids": second})
@@ -133,6 +134,10 @@ class Task:
             shape = Images(self.model, None).pixel_shape()
             more["pixel_values"] = torch.randn(len(first), *shape, generator=torch.Generator().manual_seed(0))
         return replace(batch, inputs=batch.inputs | more)
+
+    def with_targets(self, batch: Batch) -> Batch:
+        """For a model that can't train without them."""
+        return batch
 
     def axes(self, batch: Batch) -> Axes:
         decoded = (name for name, held in batch.tensors.items() if name.startswith("decoder_") and held.ndim == 2)

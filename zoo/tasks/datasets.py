@@ -107,7 +107,8 @@ def _folder(folder: Path, task: Task) -> Dataset:
     items, what = [(path, sample) for path in files for sample in task.medium.samples_in(path)], task.medium.noun
     if not items:
         raise BadInput(f"{folder} holds no {what}{task.medium.where}")
-    if skipped := sorted(set(files) - {path for path, _ in items}):
+    stems, others = {path.with_suffix("") for path, _ in items}, set(files) - {path for path, _ in items}
+    if skipped := sorted(path for path in others if not task.medium.uses(path, stems)):
         warn(f"{folder}: skipped files with no {what}: {listing([str(path.relative_to(folder)) for path in skipped])}")
 
     samples = [sample for _, sample in items]

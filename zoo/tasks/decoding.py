@@ -85,6 +85,7 @@ class ModuleDecoder:
             from transformers.modeling_outputs import BaseModelOutput
 
             self.encoded = BaseModelOutput(result["encoder_last_hidden_state"])
+            self.encoded.attention_mask = None  # Some encoders return the mask of their shorter sequence.
         return next(iter(named_outputs(result).values())).detach().cpu()
 
 

@@ -20,6 +20,7 @@ _OUTPUTS = ("logits", "pred_boxes")
 _TEST_PHOTOGRAPHS = ("calibration-chelsea", "calibration-astronaut", "calibration-coffee", "test-camera")
 _CROPS = 8
 _SIZE = {"shortest_edge": 320, "longest_edge": 512}  # At a detector's usual 800 pixels, float64 takes minutes.
+_SHAPE = (3, 320, 320)
 _SURE, _STILL_SEEN, _OVERLAP = 0.5, 0.3, 0.8
 _FEWEST = 3  # boxes of an image count, even where the model is sure of none
 
@@ -44,7 +45,22 @@ class Detect(Task):
     batch_size = 2
 
     def is_the_models(self) -> bool:
-        return not takes_tokens(self.module) and any(name.endswith("ForObjectDetection") for name in self.class_names)
+        has_a_head = any(name.endswith("ForObjectDetection") for name in self.class_names)
+        return self._is_torchvisions or (has_a_head and not takes_tokens(self.module))
+
+    @property
+    def _is_torchvisions(self) -> bool:
+        kinds = (kind.__module__ for kind in type(self.module).__mro__)
+        return any(kind.startswith("torchvision.models.detection") for kind in kinds) and hasattr(
+            self.module, "transform"
+        )
+
+    def with_targets(self, batch: Batch) -> Batch:
+        """Two boxes in each image, for torchvision's detectors."""
+        if not self._is_torchvisions or "targets" in batch.inputs:
+            return batch
+        targets = [_target(*image.shape[-2:], self.module) for image in next(iter(batch.inputs.values()))]
+        return replace(batch, inputs=batch.inputs | {"targets": targets})
 
     def misfit(self) -> str | None:
         fits = self.is_the_models() if self.main_input else not takes_tokens(self.module)
@@ -52,7 +68,7 @@ class Detect(Task):
 
     @cached_property
     def medium(self) -> Medium:
-        return _Scenes(self.model, self.input_shape)
+        return _Scenes(self.model, self.input_shape or (_SHAPE if self._is_torchvisions else None))
 
     def shipped(self, purpose: str) -> tuple[list[Any], str]:
         if purpose == "test":
@@ -65,7 +81,7 @@ class Detect(Task):
 
     def default_batch(self, size: int, seed: int) -> Batch | None:
         """Neighbours differ in their proportions, so that one of them is padded."""
-        if not self.main_input:
+        if not (self.main_input or self._is_torchvisions):
             return None
         self.check_count(size)
         paths = [SAMPLES / f"{_TEST_PHOTOGRAPHS[(seed + at) % len(_TEST_PHOTOGRAPHS)]}.jpg" for at in range(size)]
@@ -101,6 +117,19 @@ class Detect(Task):
         has_no_object_class = logits.shape[-1] > getattr(self.config, "num_labels", logits.shape[-1])
         scores, classes = (logits.softmax(-1)[..., :-1] if has_no_object_class else logits.sigmoid()).max(-1)
         return list(zip(scores, classes, boxes, strict=True))
+
+
+def _target(height: int, width: int, detector: Any) -> Tensors:
+    boxes = torch.tensor([[0.11, 0.17, 0.63, 0.71], [0.42, 0.29, 0.93, 0.87]]) * torch.tensor([width, height] * 2)
+    found, heads = {"boxes": boxes, "labels": torch.ones(2, dtype=torch.long)}, getattr(detector, "roi_heads", None)
+    if getattr(heads, "mask_head", None):
+        masks = torch.zeros(2, height, width, dtype=torch.uint8)
+        masks[:, height // 3 : 2 * height // 3, width // 2 : 3 * width // 5] = 1
+        found["masks"] = masks
+    if predictor := getattr(heads, "keypoint_predictor", None):
+        centres = torch.cat([(boxes[:, :2] + boxes[:, 2:]) / 2, torch.ones(2, 1)], 1)
+        found["keypoints"] = centres[:, None].repeat(1, predictor.out_channels, 1)
+    return found
 
 
 def _are_seen(one: tuple[torch.Tensor, ...], other: tuple[torch.Tensor, ...], sure: float) -> torch.Tensor:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, cast
 
 import torch
@@ -38,7 +38,7 @@ class Generate(Task):
     def generates(self) -> bool:
         return True
 
-    @property
+    @cached_property
     def text(self) -> Text:
         return cast(Text, self.medium)
 

@@ -5,6 +5,8 @@ from zoo.models.build import Model
 from zoo.options import BatchOptions
 from zoo.tasks.base import Task
 from zoo.tasks.classify import Classify
+from zoo.tasks.denoise import Denoise
+from zoo.tasks.describe import Describe
 from zoo.tasks.detect import Detect
 from zoo.tasks.embed import Embed
 from zoo.tasks.generate import Generate
@@ -12,7 +14,7 @@ from zoo.tasks.rerank import Rerank
 from zoo.tasks.transcribe import Transcribe
 from zoo.tasks.translate import Translate
 
-TASKS: list[type[Task]] = [Detect, Transcribe, Translate, Generate, Rerank, Classify, Embed, Task]
+TASKS: list[type[Task]] = [Denoise, Detect, Transcribe, Translate, Describe, Generate, Rerank, Classify, Embed, Task]
 
 
 def task_of(model: Model, options: BatchOptions) -> Task:

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from zoo.errors import blaming
+from zoo.errors import BadInput, blaming
 from zoo.models.batch import Batch
 from zoo.tasks.base import Scores, Task, Tensors
-from zoo.tasks.decoding import NoCache, greedy
+from zoo.tasks.decoding import greedy
 from zoo.tasks.figures import Figure
 from zoo.tasks.media.text import takes_tokens
 from zoo.tasks.tokens import greedy_scores, token_figures, token_scores
@@ -46,13 +46,12 @@ class Translate(Task):
             return self.completed(source)
         start = torch.full((source.size, 1), self.first_token)
         steps = min(_WRITTEN, self.longest_answer) - 1
-        with blaming(f"{self.model.record.name} can't generate"), torch.no_grad():
-            try:
-                written = self.generating(
-                    source, partial(greedy, prompts=start, mask=torch.ones_like(start), steps=steps)
-                )
-            except NoCache:
-                return self.completed(source)
+        try:
+            with blaming(f"{self.model.record.name} can't generate"), torch.no_grad():
+                work = partial(greedy, prompts=start, mask=torch.ones_like(start), steps=steps)
+                written = self.generating(source, work)
+        except BadInput:  # Its cache has other conventions. If it does not run at all, the validation says so.
+            return self.completed(source)
         return replace(source, inputs=source.inputs | {DECODED: written.tokens})
 
     @property

@@ -1,5 +1,7 @@
 """A transformers folder or hub repo: the whole way from a raw sample to the answer, as its own library loads it."""
 
+from functools import partial
+
 from zoo.checkpoints.huggingface import model_files
 from zoo.models import registry
 from zoo.validate.backends import module, onnx, weights
@@ -21,7 +23,16 @@ def open_subject(source: Source, request: Request, reference: Subject | None) ->
     is_built_otherwise = source.path is None and (request.building.model_args or request.building.random_weights)
     if is_built_otherwise or not hasattr(reference.model.module, "main_input_name"):
         inner = next(backend for backend in (module, onnx, weights) if backend.recognises(source))
-        return inner.open_subject(source, request, reference)
+        subject = inner.open_subject(source, request, reference)
+        if (
+            source.path
+            and hasattr(reference.model.module, "register_to_config")
+            and (source.path / "config.json").exists()
+        ):
+            from zoo.validate.settings import components
+
+            return subject.checked_by(partial(components.check, reference.model.module, source.path))
+        return subject
     from zoo.validate.backends.folder import opening
 
     return opening.of_source(source, request, reference)

@@ -29,6 +29,7 @@ class Call:
     inputs: list[torch.Tensor]  # those copies, each once
     differentiable: set[int]  # the inputs that need a gradient
     random_state: torch.Tensor
+    is_tracked: bool  # False under no_grad, as a layer that only chooses may be
     outputs: dict[str, torch.Tensor] = field(default_factory=dict)
     detached: set[str] = field(default_factory=set)  # outputs that pass no gradient back
     buffers: dict[str, torch.Tensor] = field(default_factory=dict)
@@ -140,7 +141,8 @@ class Capture:
             copies = {id(tensor): self._copy(tensor, reuse=True) for tensor in given}
             edges = {_edge(tensor): at for at, tensor in enumerate(given) if _is_tracked(tensor)}
             arguments = pytree.tree_map_only(torch.Tensor, lambda tensor: copies[id(tensor)], (args, kwargs))
-            call = Call(name, arguments, list(copies.values()), set(edges.values()), torch.get_rng_state())
+            state = torch.get_rng_state(), torch.is_grad_enabled()
+            call = Call(name, arguments, list(copies.values()), set(edges.values()), *state)
             self._open.append(_Span(call, _next_number(), len(self._recorder.made), edges))
 
     def _leave(self, own_name: str, layer: nn.Module, args: Any, result: Any) -> Any:

@@ -15,9 +15,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from zoo.errors import BadInput, ZooError, blaming, brief, of_the_machine
-from zoo.models.batch import Batch, argument_names, named_outputs, takes_any_keyword
+from zoo.models.batch import Batch, keyword_names, named_outputs, takes_any_keyword
 from zoo.models.stored import is_large, stands_for_float32
 from zoo.tasks.decoding import Generated, ModuleDecoder
+from zoo.validate.backends.module import stock
 from zoo.validate.backends.module.capture import Call, Capture, backward
 from zoo.validate.backends.module.interception import (
     Gathering,
@@ -31,13 +32,16 @@ from zoo.validate.backends.module.noting import NotingBounds, NotingUses
 from zoo.validate.backends.module.on_demand import OnDemand
 from zoo.validate.backends.module.pairing import Pairing
 from zoo.validate.backends.module.state import (
+    attention_of,
     borrowed,
     float_types_of,
     placed,
     tensors_of,
     train_with_chance,
     train_without_chance,
+    with_plain_attention,
 )
+from zoo.validate.backends.module.stock import OptimizerFactory
 from zoo.validate.backends.module.workarounds import Workarounds
 from zoo.validate.core import metrics
 from zoo.validate.core.decisions import Decision, Recorder, Replayer
@@ -62,15 +66,13 @@ from zoo.validate.core.values import OtherValues
 from zoo.validate.core.weight_map import WeightMap
 from zoo.validate.devices import accelerators, flags
 
-OptimizerFactory = Callable[[nn.Module], torch.optim.Optimizer]
-
 
 class EagerRuntime(Runtime):
     """With no `dtype`, each tensor keeps its own type."""
 
     why_no_layers: str | None = None
     is_baseline = sees_layouts = shows_dropout = shows_operators = True
-    makes_graphs = False
+    makes_graphs = is_a_standard = False
 
     def __init__(
         self,
@@ -86,7 +88,7 @@ class EagerRuntime(Runtime):
         super().__init__()
         self.module, self.device, self.precision, self.algorithms = module, device, precision, algorithms
         self.pairing = pairing or Pairing({name: name for name, _ in module.named_modules()})
-        self.make_optimizer, self.without = make_optimizer, without
+        self.make_optimizer, self.without, self.attention = make_optimizer, without, attention_of(module)
         self.dtype = dtype = dtype or (torch.float32 if stands_for_float32(module) else None)
         self.on_demand: OnDemand | None = None  # while it is prepared so
         self._draws: list[tuple[str, float | None]] = []
@@ -201,7 +203,7 @@ class EagerRuntime(Runtime):
 
     def takes(self, batch: Batch) -> bool:
         named = list(batch.inputs)[batch.positional :]
-        return takes_any_keyword(self.module) or set(named) <= set(argument_names(self.module))
+        return takes_any_keyword(self.module) or set(named) <= set(keyword_names(self.module))
 
     def probe(self, setup: Setup, inputs: Mapping[str, torch.Tensor]) -> Tensors:
         outputs = {}
@@ -216,7 +218,7 @@ class EagerRuntime(Runtime):
     @contextmanager
     def repeating(self, setup: Setup) -> Iterator[Callable[[], object]]:
         self.workarounds.lenient = True
-        if self.workarounds.alternatives(setup.batch, self.device):
+        if self.workarounds.alternatives(replace(setup, objective=None), self.device):
             self.run(setup)
         with self.prepared(setup), self._blamed([], None):
             batch = self.workarounds.placed(setup.batch, self.device, self.channels_last)
@@ -260,13 +262,18 @@ class EagerRuntime(Runtime):
             )
             stack.callback(setattr, self, "on_demand", None)
             self.on_demand = OnDemand(narrow, wide) if narrow else None
-            if not setup.objective:
-                train_with_chance(self.module) if setup.marks_dropout else self.module.eval()
-            else:
-                train_without_chance(self.module, setup.freeze_norm)
-                if isinstance(setup.objective.custom, nn.Module):
-                    stack.enter_context(borrowed(setup.objective.custom, {}, self.device, wide))
+            self.set_mode(setup)
+            if self.is_a_standard:
+                with_plain_attention(self.module)
+            if setup.objective and isinstance(setup.objective.custom, nn.Module):
+                stack.enter_context(borrowed(setup.objective.custom, {}, self.device, wide))
             yield
+
+    def set_mode(self, setup: Setup) -> None:
+        if setup.objective:
+            train_without_chance(self.module, setup.freeze_norm)
+        else:
+            train_with_chance(self.module) if setup.marks_dropout else self.module.eval()
 
     @contextmanager
     def intercepting(self, setup: Setup, recorder: Recorder | None) -> Iterator[None]:
@@ -304,7 +311,7 @@ class EagerRuntime(Runtime):
         """Where no workaround helps, it raises the first failure that is no matter of determinism."""
         first, failures = self.workarounds, []
         on_demand = self._may_widen_on_demand(setup) and any(map(is_large, self.module.parameters()))
-        for self.workarounds in (first, *first.alternatives(setup.batch, self.device, on_demand)):  # noqa: B020
+        for self.workarounds in (first, *first.alternatives(setup, self.device, on_demand)):  # noqa: B020
             try:
                 seen = attempt()
             except RunFailed as failure:
@@ -315,7 +322,11 @@ class EagerRuntime(Runtime):
                 seen = attempt()
             return seen
         self.workarounds = first
-        raise next(failure for lenient, failure in failures if lenient)
+        failed = next(failure for lenient, failure in failures if lenient)
+        if self.executor == "eager" and not self.why_no_layers:
+            how = self.device, self.precision, self.make_optimizer
+            failed.runs_without_zoo = partial(stock.runs, self.module, setup, *how)
+        raise failed
 
     def _run(self, setup: Setup, layers: Collection[str], recorder: Recorder | None) -> Watch:
         count = sum(held.numel() for held in setup.weights.values())
@@ -332,7 +343,7 @@ class EagerRuntime(Runtime):
             if setup.earlier:
                 self._call_before(setup, setup.earlier, recorder)
             leaves = self.workarounds.placed(setup.batch, self.device, self.channels_last)
-            sources = {f"input:{name}": leaf for name, leaf in leaves.tensors.items() if _is_differentiable(leaf)}
+            sources = {f"input:{name}": leaves.tensors[name] for name in self.workarounds.differentiable(leaves)}
             for leaf in sources.values():
                 leaf.requires_grad_(setup.objective is not None)
             batch = replace(leaves, inputs=tree_map_only(torch.Tensor, torch.clone, leaves.inputs))
@@ -469,11 +480,6 @@ class ChannelsLastRuntime(EagerRuntime):
         if all(held.ndim != 4 for held in (*batch.tensors.values(), *setup.weights.values())):
             self.note("no input or weight has four dimensions, so channels-last is the same as eager here")
         return super().forward(batch, setup, recorder)
-
-
-def _is_differentiable(tensor: torch.Tensor) -> bool:
-    """A float input with infinities is a mask."""
-    return (tensor.is_floating_point() or tensor.is_complex()) and metrics.is_finite(tensor)
 
 
 def _all_kept(tensors: Mapping[str, torch.Tensor]) -> Tensors:

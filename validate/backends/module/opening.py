@@ -5,14 +5,16 @@ from dataclasses import replace
 from functools import partial
 
 from torch import nn
+from torch.export import ExportedProgram
 
 from zoo.errors import BadInput
-from zoo.models import qint8
+from zoo.models import qint8, torchao
 from zoo.models.build import Model, build
 from zoo.models.matching import pair_names
 from zoo.models.texts import Texts
 from zoo.options import ONNX_EXECUTOR, STORED
-from zoo.validate.backends.module.executors.packed import PackedRuntime
+from zoo.validate.backends.module.executors.exported import ExportedRuntime, is_exported
+from zoo.validate.backends.module.executors.packed import PackedRuntime, TorchaoRuntime
 from zoo.validate.backends.module.executors.served import ServedRuntime
 from zoo.validate.backends.module.executors.table import runtime_of
 from zoo.validate.backends.module.pairing import Pairing
@@ -25,7 +27,10 @@ from zoo.validate.devices import accelerators
 from zoo.validate.settings import config, tokenizer
 
 
-def of_source(given: nn.Module | str | os.PathLike[str], request: Request, reference: Subject | None) -> Subject:
+def of_source(
+    given: nn.Module | ExportedProgram | str | os.PathLike[str], request: Request, reference: Subject | None
+) -> Subject:
+    given = given.module() if isinstance(given, ExportedProgram) else given
     if isinstance(given, nn.Module):
         return of_port(reference, given, request) if reference else of_model(Model.of_module(given), request)
     model = build(os.fspath(given), request.building, as_stored=reference is None)
@@ -37,20 +42,31 @@ def of_source(given: nn.Module | str | os.PathLike[str], request: Request, refer
 
 
 def of_model(model: Model, request: Request) -> Subject:
+    if torchao.quantized_in(model.module):
+        raise BadInput("the model is quantized by torchao, so it has no float64 form. Give it as the candidate.")
     standard = ModuleReference(model.module)
     return Subject(runtime_for(model.module, request), standard.weights, reference=standard, model=model)
 
 
 def of_port(reference: Subject, port: nn.Module, request: Request) -> Subject:
     module, standard, packed = reference.model.module, reference.standard, qint8.packed_weights(port)
+    decoded = {name: torchao.decoded(name, held) for name, held in torchao.quantized_in(port).items()}
     plain = qint8.unpacked(port) if packed else port
-    tensors, pairing = tensors_of(port) | packed, Pairing.by_name(module, plain or port)
+    if decoded:
+        plain = torchao.with_values(port, {name: values for name, (values, _) in decoded.items()})
+    tensors, pairing = tensors_of(plain or port if decoded else port) | packed, Pairing.by_name(module, plain or port)
+    stored = stored_in(tensors, standard.counterparts(tensors))
+    stored = tuple(replace(one, encoding=decoded[one.name][1]) if one.name in decoded else one for one in stored)
+    if packed or decoded:
+        runtime = _packed(port, plain, pairing, request) if packed else TorchaoRuntime.of(port, plain, pairing, request)
+    else:
+        runtime = runtime_for(port, request, pairing)
     state = extra_state_of(port)
     names = {own: name for name, own in pair_names(state, standard.extra_state).items()}
     subject = Subject(
-        _packed(port, plain, pairing, request) if packed else runtime_for(port, request, pairing),
+        runtime,
         starting_weights(plain or port),
-        stored_in(tensors, standard.counterparts(tensors)),
+        stored,
         type(port).__name__,
         is_port=True,
         has_own_names=True,
@@ -66,6 +82,10 @@ def runtime_for(module: nn.Module, request: Request, pairing: Pairing | None = N
     if request.precision == STORED:
         return ServedRuntime.of(module, device, request.algorithms)
     kind = runtime_of("eager" if request.executor == ONNX_EXECUTOR else request.executor)
+    if is_exported(module):
+        if request.executor != "eager":
+            raise BadInput("the module is an exported graph already: leave --executor out.")
+        kind = ExportedRuntime
     return kind(module, device, request.precision, request.algorithms, pairing, request.make_optimizer)
 
 

@@ -15,6 +15,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from zoo.errors import BadInput
+from zoo.models import torchao
 from zoo.models.stored import is_large, stands_for_float32
 from zoo.validate.core.runtime import widened
 from zoo.validate.core.stored import EXTRA_STATE
@@ -24,6 +25,9 @@ _RANDOM_LAYER = re.compile(r"Drop(out|Path|Block|Connect)|StochasticDepth|RReLU"
 _RANDOM_RATE = re.compile(r"(\w*dropout(_p|_prob|_rate)?|drop_(rate|prob)|\w*layerdrop)")
 _DEVICE_ATTRIBUTE, _DEVICE = re.compile(r"(\w*_)?dev(ice)?"), re.compile(rf"cpu|({'|'.join(ACCELERATORS)})(:\d+)?")
 _LIBRARIES = ("torch", "transformers", "timm", "torchvision")
+# Hooks too: transformers installs some on first use, and notes that among the module's attributes.
+_TABLES = ("_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
+_ATTENTION = "_attn_implementation_internal"
 _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
@@ -96,10 +100,10 @@ def borrowed(
     tables: list[tuple[dict[str, Any], dict[str, Any]]] = [
         (table, dict(table))
         for layer in layers
-        for table in (layer.__dict__, layer._parameters, layer._buffers, _settings_of(layer))
+        for table in (layer.__dict__, _settings_of(layer), *(vars(layer).get(name) for name in _TABLES))
         if isinstance(table, dict)
     ]
-    tensors = tensors_of(module)
+    tensors = {name: held for name, held in tensors_of(module).items() if not torchao.is_quantized(held)}
     originals = [(tensor, tensor.data, tensor.grad if tensor.is_leaf else None) for tensor in tensors.values()]
     registered = set(map(id, tensors.values()))
 
@@ -201,6 +205,18 @@ def _settings_of(layer: nn.Module) -> dict[str, Any] | None:
     """transformers' models read some rates from their config as they run."""
     config = layer.__dict__.get("config")
     return vars(config) if hasattr(config, "model_type") else None
+
+
+def attention_of(module: nn.Module) -> str | None:
+    kinds = (settings.get(_ATTENTION) for settings in filter(None, map(_settings_of, module.modules())))
+    return " and ".join(dict.fromkeys(filter(None, kinds))) or None
+
+
+def with_plain_attention(module: nn.Module) -> None:
+    """The other kernels need a GPU or a narrow type. `borrowed` undoes it."""
+    for settings in filter(None, map(_settings_of, module.modules())):
+        if settings.get(_ATTENTION) not in (None, "eager", "sdpa"):
+            settings[_ATTENTION] = "eager"
 
 
 def keeps_statistics(layer: nn.Module) -> bool:

@@ -6,8 +6,11 @@ import torch
 
 from zoo.models.batch import Batch
 from zoo.validate.backends.module.state import placed
+from zoo.validate.core.metrics import is_finite
+from zoo.validate.core.runtime import Setup
 
 _FIRST_LOSS_SCALE, _LAST_LOSS_SCALE, _SCALE_STEP = 2.0**16, 2.0**-12, 16  # Powers of two lose nothing.
+_MOST_TRIED = 6
 
 
 @dataclass
@@ -17,6 +20,7 @@ class Workarounds:
     lenient: bool = False  # It uses a kernel that has no deterministic form.
     lengths_on_host: bool = False  # It hands a row of integers to something like pack_padded_sequence.
     copies_weights: bool = False  # It changes its weights, or uses them where they can't be widened on demand.
+    constant_inputs: frozenset[str] = frozenset()  # They can't have a gradient, as a loss's targets can't.
     loss_scale: float = _FIRST_LOSS_SCALE  # in float16, where small gradients underflow and large ones overflow
 
     def placed(self, batch: Batch, device: torch.device, channels_last: bool) -> Batch:
@@ -28,8 +32,14 @@ class Workarounds:
         labels = replace(batch, inputs={}).mapped(lambda tensor: placed(tensor, device, wide)).labels
         return replace(replace(batch, labels=None).mapped(place), labels=labels)
 
-    def alternatives(self, batch: Batch, device: torch.device, on_demand: bool = False) -> list["Workarounds"]:
+    def differentiable(self, batch: Batch) -> list[str]:
+        """A float input with infinities is a mask."""
+        floats = {name: held for name, held in batch.tensors.items() if held.is_floating_point() or held.is_complex()}
+        return [name for name, held in floats.items() if name not in self.constant_inputs and is_finite(held)]
+
+    def alternatives(self, setup: Setup, device: torch.device, on_demand: bool = False) -> list["Workarounds"]:
         """What to try once the module has raised an exception."""
+        batch = setup.batch
         may_be_lengths = device.type != "cpu" and any(map(_is_row_of_integers, batch.tensors.values()))
         found = (
             replace(
@@ -40,7 +50,11 @@ class Workarounds:
             for at in range(len(self.input_types))
             for copies in sorted({self.copies_weights, self.copies_weights or on_demand})
         )
-        return [other for other in found if other != self]
+        names = self.differentiable(batch) if setup.objective else []
+        few = names if len(names) <= _MOST_TRIED else []
+        groups = dict.fromkeys(map(frozenset, (*([one] for one in reversed(few)), names[1:], names)))
+        constants = (replace(self, constant_inputs=self.constant_inputs | one, lenient=True) for one in groups if one)
+        return [other for other in (*found, *constants) if other != self]
 
     def lower_loss_scale(self) -> bool:
         self.loss_scale = max(self.loss_scale / _SCALE_STEP, _LAST_LOSS_SCALE / 2)

@@ -21,7 +21,7 @@ from zoo.validate.core.decisions import Decision
 from zoo.validate.core.report import Check, LayerResult, Unchecked, with_todays_status
 from zoo.validate.core.runtime import Observation, Probed, Runtime, Setup, Tensors, Watch
 
-VERSION = 3
+VERSION = 4
 _KEY = "zoo_run"
 _GROUPS = ("outputs", "loss", "gradients", "buffers", "updated", "optimizer_state", "others", "opaque")
 
@@ -127,7 +127,7 @@ def save(path: Path, saved: SavedRun, redactor: Redactor) -> None:
             "results": stored(stage, {group: getattr(run, group) for group in _GROUPS}),
             "watched": stored(f"{stage}/watched", apart | {"kept": seen.kept}),
             "decisions": stored(f"{stage}/decisions", [[vars(made) for made in replica] for replica in seen.decisions]),
-            "layers": [_without(asdict(layer), "accumulated") for layer in watch.judged or ()],
+            "layers": [asdict(layer) for layer in watch.judged or ()],
             "unequal_replicas": run.unequal_replicas,
             "channels_last": watch.channels_last,
         }
@@ -199,7 +199,7 @@ def load(source: str) -> SavedRun:
 def _as_plain(probed: Probed) -> dict[str, Any]:
     decisions = [[vars(made) for made in replica] for replica in probed.run.decisions]
     batches = {"batch": vars(probed.batch), "earlier": probed.earlier and vars(probed.earlier)}
-    return probed._asdict() | batches | {"run": _without(vars(probed.run), "samples") | {"decisions": decisions}}
+    return probed._asdict() | batches | {"run": vars(probed.run) | {"decisions": decisions}}
 
 
 def _as_probed(probe: str, label: str, batch: dict[str, Any], earlier: Any, run: dict[str, Any]) -> Probed:
@@ -210,7 +210,3 @@ def _as_probed(probe: str, label: str, batch: dict[str, Any], earlier: Any, run:
 
 def _digest(text: str, tensors: Checkpoint) -> str:
     return hash_chunks([text.encode(), weights_digest(tensors).encode()])
-
-
-def _without(fields: dict[str, Any], name: str) -> dict[str, Any]:
-    return {key: value for key, value in fields.items() if key != name}

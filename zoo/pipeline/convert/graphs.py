@@ -44,6 +44,8 @@ def check_options(task: Task, asked: ConvertOptions, is_folder: bool) -> None:
         return
     if not (task.generates and task.main_input):
         raise BadInput(f"--kv-cache is for a transformers model that generates, and {task.model.record.name} is none.")
+    if task.name == "describe":
+        raise BadInput("--kv-cache writes only the language model, without its images: add --task generate.")
     if task.has_a_decoder and not is_folder:
         raise BadInput(
             "with --kv-cache this model is two graphs, an encoder and a decoder: give a DEST that ends in /."
@@ -58,23 +60,33 @@ def check_options(task: Task, asked: ConvertOptions, is_folder: bool) -> None:
 def exported(task: Task, asked: ConvertOptions) -> Graphs:
     batch = make_batch(task, asked.batch_options)
     setup, required = Setup(batch, starting_weights(task.module)), _asked_axes(asked, batch)
-    plain, two = EagerRuntime(task.module, dtype=torch.float32), batch.rows(slice(2))
-    derived = task.derived(plain.run(replace(setup, batch=two)).outputs, two)  # A wrong shape is no exporter's fault.
+    plain = EagerRuntime(task.module, dtype=torch.float32)
+    few = batch if batch.kind == "inputs" else batch.rows(slice(2))  # A user's first axis may be no batch.
+    derived = task.derived(plain.run(replace(setup, batch=few)).outputs, few)  # A wrong shape is no exporter's fault.
     with plain.prepared(setup):
         if asked.kv_cache:
             parts = _for_generation(task, batch, asked.opset)
         else:
-            parts = {ALONE: export(task.module, batch, asked.opset, task.axes(batch), required, task.derived)}
+            parts = {
+                ALONE: export(
+                    task.module, batch, asked.opset, task.axes(batch), required, task.derived, may_be_fixed=True
+                )
+            }
     notes = [note for part in parts.values() for note in part.notes]
     if fixed := [axis for part in parts.values() for axis in fixed_axes(part.graph)]:
         notes.append(f"these axes are fixed: {', '.join(fixed)}")
-    if task.generates and not asked.kv_cache:
+    if task.generates and not asked.kv_cache and task.name != "describe":
         notes.append("the graph has no cache, so it reads the whole text again for each token. --kv-cache adds one")
-    single = batch.resized(1)
-    if other_sizes := next(iter(parts.values())).other_sizes:
-        single = replace(single, inputs=single.inputs | other_sizes.inputs)
-    batches = [batch.resized(max(3, min(batch.size, 5))), single]
+    batches = _to_check(batch, next(iter(parts.values())))
     return Graphs({name: part.graph for name, part in parts.items()}, batches, notes, list(derived))
+
+
+def _to_check(batch: Batch, first: Export) -> list[Batch]:
+    if first.is_fixed:
+        return [batch]
+    single = batch.resized(1)
+    single = replace(single, inputs=single.inputs | first.other_sizes.inputs) if first.other_sizes else single
+    return [batch.resized(max(3, min(batch.size, 5))), single]
 
 
 def save_folder(

@@ -74,7 +74,7 @@ def open_origin(
     return Origin(typed, provenance, load, fitted.mapping, notes + fitted.notes, record, adapter=adapter)
 
 
-def of_module(module: "nn.Module", asked: ConvertOptions, opened: ExitStack) -> Origin:
+def of_module(module: "nn.Module", asked: ConvertOptions, opened: ExitStack, is_graph: bool) -> Origin:
     """Its model is the module itself, in float32 and eval mode. Closing `opened` gives it back as it was."""
     import torch
 
@@ -88,7 +88,7 @@ def of_module(module: "nn.Module", asked: ConvertOptions, opened: ExitStack) -> 
         raise BadInput(f"a module has its own weights and layers, so {found[0]} does not apply.")
     require_values(module)
     weights = from_state_dict(module.state_dict())
-    if not weights:
+    if not (weights or is_graph):
         raise BadInput(f"the {type(module).__name__} has no weights.")
     opened.enter_context(torch.inference_mode(False))
     opened.enter_context(torch.random.fork_rng(devices=[]))

@@ -58,7 +58,7 @@ def _open(
         is_idle = asked.inputs is not None and "inputs" not in target.writer.options_used(asked, has_model=True)
         target.refuse_unused(replace(asked, inputs=None) if is_idle else asked, has_model=True)
         _check_destination(dest, asked, format, read_files(None, asked))
-        origin = of_module(source, asked, opened)
+        origin = of_module(source, asked, opened, target.is_traced)
         origin.notes += ["the inputs were not run: this format needs none"] if is_idle else []
         return origin
     needs_model = target.is_traced or target.has_config or asked.quantize == "int8-dynamic"

@@ -12,12 +12,14 @@ from torch.utils._pytree import tree_map_only
 from zoo.errors import BadInput
 from zoo.models import sources
 from zoo.models.batch import Batch
+from zoo.models.losses import loss_of
 from zoo.models.stored import stands_for_float32
-from zoo.options import ABOUT_TRAINING, FLOORS, BatchOptions, ValidateOptions
+from zoo.options import ABOUT_TRAINING, FLOORS, ONNX_EXECUTOR, BatchOptions, ValidateOptions
 from zoo.pipeline.validate.subjects import ready_for
 from zoo.tasks.base import Task
 from zoo.tasks.datasets import calibration_and_test, make_batch
 from zoo.tasks.generate import WINDOW
+from zoo.tasks.given import with_its_labels
 from zoo.tasks.table import task_of
 from zoo.validate.checks.expected import FIRST_OUTPUT
 from zoo.validate.core.findings import Gap
@@ -37,7 +39,7 @@ def case_of(reference: Subject, candidate: Subject, asked: ValidateOptions, held
         asked.refuse(FLOORS, "it is for a quantized or half-precision candidate")
     elif asked.inputs is None and not (asked.batch_size or asked.expect):
         samples = calibration_and_test(task, asked.batch_options, calibrates=False)[1]
-    batch = batch_for(task, asked)
+    batch = batch_for(task, asked, asked.executor != ONNX_EXECUTOR and not candidate.runtime.why_not("training"))
     if samples and batch.kind == "noise" and not task.generates:
         batch = _labelled(samples.pieces[0], asked)
     candidate = ready_for(batch, candidate, task, asked, held)
@@ -58,13 +60,14 @@ def case_of(reference: Subject, candidate: Subject, asked: ValidateOptions, held
 
 def task_for(reference: Subject, options: BatchOptions) -> Task:
     task = task_of(reference.model, options.batch_options)
+    task.running = lambda batch: reference.standard.original.run(Setup(batch, reference.standard.weights))
     if stands_for_float32(reference.model.module):
         task.generating = partial(reference.standard.original.generate, Setup(Batch({}, 0), reference.standard.weights))
     return task
 
 
 def plan_of(asked: ValidateOptions, batch: Batch) -> Plan:
-    training = asked.steps, asked.optimizer, asked.freeze_norm, asked.loss
+    training = asked.steps, asked.optimizer, asked.freeze_norm, loss_of(asked.loss)
     exact, expected = (
         asked.algorithms if asked.exact else None,
         _expected(asked.expect, batch) if asked.expect else None,
@@ -73,12 +76,15 @@ def plan_of(asked: ValidateOptions, batch: Batch) -> Plan:
     return Plan(tuple(asked.checks), *training, tuple(asked.output), exact, expected, bool(asked.save_run), probes)
 
 
-def batch_for(task: Task, asked: ValidateOptions) -> Batch:
+def batch_for(task: Task, asked: ValidateOptions, may_train: bool = True) -> Batch:
     options = asked.batch_options
     if asked.expect and asked.inputs is None:
         options = replace(options, inputs=asked.expect)
     read_later = FIRST_OUTPUT if asked.expect and options.inputs is not None else ()
-    return _labelled(make_batch(task, options, read_later), asked)
+    batch = make_batch(task, options, read_later)
+    if may_train:
+        batch = task.with_targets(with_its_labels(batch, task.module, asked.loss is not None))
+    return _labelled(batch, asked)
 
 
 def unused_floors(report: Report) -> list[str]:

@@ -16,6 +16,7 @@ def heading_of(
     report.precision, report.executor, report.algorithms = runtime.precision, runtime.executor, algorithms
     report.batch, report.task = f"{batch.shape.replace(';', ' and ')} ({batch.kind})", case.task.name
     report.mapping, report.tolerances_detail, report.optimizer = model.mapping, record.detail, str(case.optimizer)
+    report.attention = runtime.attention
     report.notes += filter(None, [record.warning])
     if case.samples and "inference" in case.plan.stages:
         report.notes.append(f"quality is measured on {case.samples.description}")

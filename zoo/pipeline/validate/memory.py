@@ -14,6 +14,7 @@ from zoo.models.records import ModelRecord
 from zoo.options import ONNX_EXECUTOR, ValidateOptions
 from zoo.options.shared import check_values
 from zoo.plain import human_size
+from zoo.tasks.generate import Generate
 from zoo.validate.measure.case import Case
 
 _LIMITS = (("memory.max", "memory.stat", "anon"), ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"))
@@ -49,7 +50,7 @@ def before_building(record: ModelRecord, asked: ValidateOptions) -> None:
 def before_running(case: Case, asked: ValidateOptions) -> None:
     """The model and the candidate are in memory by now."""
     needs = _for_weights(_float32_bytes(case.task.module), asked, has_candidate=False)
-    if (tokens := case.batch.tensors.get("input_ids")) is not None and case.task.name == "generate":
+    if (tokens := case.batch.tensors.get("input_ids")) is not None and isinstance(case.task, Generate):
         logits = tokens.numel() * getattr(case.task.config, "vocab_size", 0)
         needs.append(Need(_PER_LOGIT * logits, "a smaller --batch-size or --input-shape"))
     _check(needs)

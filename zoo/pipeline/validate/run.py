@@ -1,7 +1,8 @@
 """`validate_model`: opens the two subjects, makes the batch, and has them judged."""
 
 import os
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 
 import torch
@@ -19,6 +20,7 @@ from zoo.validate.backends.saved import file as saved_runs
 from zoo.validate.core.findings import Fault
 from zoo.validate.core.optimizers import OptimizerSpec
 from zoo.validate.core.report import Report
+from zoo.validate.core.runtime import RunFailed
 from zoo.validate.core.subject import Subject
 from zoo.validate.devices import accelerators
 from zoo.validate.engine.run import validate
@@ -51,7 +53,7 @@ def assert_same_model(model: str | nn.Module, asked: ValidateOptions) -> Report:
 def _validate(model: str | nn.Module, asked: ValidateOptions) -> Report:
     OptimizerSpec.parse(asked.optimizer)
     policy = Policy(floors=asked.floors, allowed=asked.allow, strict=asked.strict)
-    with minding_the_machine(), torch.inference_mode(False):
+    with minding_the_machine(), _sparing_the_model(), torch.inference_mode(False):
         saving.check_destination(asked)
         if asked.run:
             return _of_a_saved_run(model, asked, policy)
@@ -61,6 +63,15 @@ def _validate(model: str | nn.Module, asked: ValidateOptions) -> Report:
     if asked.device == "auto" and report.device == "cpu" and report.environment:
         report.why_on_the_cpu = why or "this kind of candidate runs only there"
     return report
+
+
+@contextmanager
+def _sparing_the_model() -> Iterator[None]:
+    try:
+        yield
+    except RunFailed as failure:
+        failure.unless_it_is_zoos()
+        raise
 
 
 def _here(model: str | nn.Module, asked: ValidateOptions, policy: Policy) -> Report:

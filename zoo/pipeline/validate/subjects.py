@@ -76,5 +76,5 @@ def ready_for(batch: Batch, subject: Subject, task: Task, asked: ValidateOptions
     with EagerRuntime(runtime.module, pairing=runtime.pairing, dtype=torch.float32).prepared(
         Setup(batch, subject.weights)
     ):
-        files.write(export(runtime.module, batch, axes=task.axes(batch)).graph, path)
+        files.write(export(runtime.module, batch, axes=task.axes(batch), may_be_fixed=True).graph, path)
     return replace(subject, runtime=OnnxRuntime(path, runtime.device, asked.precision, asked.algorithms))

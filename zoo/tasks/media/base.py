@@ -1,7 +1,7 @@
 """A medium reads samples from files, has shipped ones, and makes a batch of either."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -42,6 +42,10 @@ class Medium(ABC):
 
     @abstractmethod
     def own_shape(self) -> tuple[int, ...] | None: ...
+
+    def uses(self, path: Path, stems: Container[Path]) -> bool:
+        """Whether a file that holds no sample belongs to one of those that do."""
+        return False
 
     def check_files(self, paths: Sequence[Path]) -> None:  # noqa: B027
         """Refuses those of --data that are too much to read together."""

@@ -1,10 +1,12 @@
 """Text, through the model's own tokenizer, or random token ids where it has none."""
 
 import math
+import re
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -14,7 +16,7 @@ from zoo.models.batch import Batch
 from zoo.options.shared import MOST_SAMPLES
 from zoo.tasks.media.base import SAMPLES, Axes, Medium, first_layer_of
 
-_RANDOM_TOKENS = 16
+_RANDOM_TOKENS, _CHARACTERS = 16, 256
 _USUAL_LENGTH, _PAIRED_CHARACTERS = 128, 4096
 # A tokenizer takes a hundred times its text in memory, and aborts the process where there is none.
 _LONGEST, _MOST_TOKENS, _MOST_BYTES = 2**17, 2**21, 2**28
@@ -24,6 +26,14 @@ _TOKEN_CHARACTERS, _MOST_CHARACTERS = 32, 2**21  # that a tokenizer gets: for ea
 def takes_tokens(module: nn.Module) -> bool:
     main_input = getattr(module, "main_input_name", None)
     return main_input == "input_ids" if main_input else isinstance(first_layer_of(module), nn.Embedding)
+
+
+def most_positions(config: Any) -> int | None:
+    """RoBERTa's kind counts from behind its padding token. XLNet says -1 for no limit."""
+    config = config.get_text_config() if hasattr(config, "vision_config") else config
+    stated = getattr(config, "max_position_embeddings", None) or 0
+    is_offset = re.search("roberta|camembert|longformer|mpnet|xmod", getattr(config, "model_type", ""))
+    return stated - 2 * bool(is_offset) if stated > 0 else None
 
 
 def shipped_sentences() -> list[str]:
@@ -47,11 +57,14 @@ class Text(Medium):
 
     @property
     def vocabulary(self) -> int:
-        table: Any = self.module.get_input_embeddings() if self.main_input else first_layer_of(self.module)  # type: ignore[operator]
-        return int(table.num_embeddings)
+        if not self.main_input:
+            return int(cast(nn.Embedding, first_layer_of(self.module)).num_embeddings)
+        with suppress(NotImplementedError, AttributeError):
+            return len(cast(Any, self.module).get_input_embeddings().weight)
+        return int(getattr(self.config.get_text_config(), "vocab_size", _CHARACTERS))
 
     def longest(self, wanted: int) -> int:
-        return min(wanted, getattr(self.config, "max_position_embeddings", None) or wanted)
+        return min(wanted, most_positions(self.config) or wanted)
 
     def check_size(self, count: int) -> None:
         length = math.prod(self.asked_shape or (self.longest(_USUAL_LENGTH) if self.tokenizer else _RANDOM_TOKENS,))

@@ -25,7 +25,7 @@ def baselines(module: nn.Module, candidate: Runtime, channels_last: bool) -> Ite
     kind = _Rounding if (is_gpu(candidate.device) and arithmetic != "fp32") or arithmetic == "int8" else EagerRuntime
     cast = [kind(module, dtype=candidate.stored_type)] if candidate.stored_type and arithmetic in HALVES else []
     for runtime in (*cast, kind(module, precision=arithmetic, dtype=torch.float32)):
-        runtime.channels_last, runtime.workarounds.lenient = channels_last, True
+        runtime.channels_last, runtime.workarounds.lenient, runtime.is_a_standard = channels_last, True, True
         yield runtime
 
 

@@ -1,6 +1,6 @@
 """All that a module can show as the reference."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import chain
@@ -16,6 +16,7 @@ from zoo.validate.backends.module.capture import Call
 from zoo.validate.backends.module.eager import EagerRuntime
 from zoo.validate.backends.module.reference import survey
 from zoo.validate.backends.module.reference.baselines import baselines
+from zoo.validate.backends.module.reference.disturbing import DRAWS, Disturbing
 from zoo.validate.backends.module.reference.faint_input import faint_input_errors
 from zoo.validate.backends.module.reference.in_order import SummingInOrder
 from zoo.validate.backends.module.reference.sums import noting_sums
@@ -28,11 +29,13 @@ from zoo.validate.core.stored import decoded, is_weight
 
 class ModuleReference(Reference):
     exact: EagerRuntime
+    original: EagerRuntime
 
     def __init__(self, module: nn.Module) -> None:
         weights = state.starting_weights(module)
         super().__init__(EagerRuntime(module, dtype=torch.float64), EagerRuntime(module, dtype=torch.float32), weights)
         self.module, self.exact.workarounds.lenient = module, True
+        self.exact.is_a_standard = self.original.is_a_standard = True
         self.is_library_code = state.is_library_code(module)
         self.packed = {name: decoded(name, held).values for name, held in qint8.packed_weights(module).items()}
         self.why_not_exact = "the model itself is quantized, so it has no float64 form" if self.packed else None
@@ -61,6 +64,13 @@ class ModuleReference(Reference):
         with sdpa_kernel(SDPBackend.MATH), SummingInOrder() as summing:
             rough = self.replay(setup, following)
         return rough if summing.met_one else None
+
+    def disturbed(self, setup: Setup, following: Following) -> Iterator[Observation]:
+        for draw in range(DRAWS):
+            with suppress(RunFailed):
+                with Disturbing("fp32", draw):
+                    run = self.replay(setup, following)
+                yield run
 
     def rounding_of_sums(self, setup: Setup, following: Following, names: Iterable[str]) -> Tensors:
         with noting_sums(self.module, names, following.channels_last) as found:

@@ -20,8 +20,9 @@ def rounding_of_sums(
 ) -> torch.Tensor:
     """What may be lost in a parameter's gradient of this shape and type. `given` is the layer's input."""
     shape = like.shape
-    # On a CPU, a layer norm sums its gradients in their own type.
-    epsilon = max(torch.finfo(like.dtype).eps / 2, EPSILON) if isinstance(layer, nn.LayerNorm) else EPSILON
+    # On a CPU, a layer norm sums its gradients in its input's type.
+    types = [held.dtype for held in (like, given) if held.is_floating_point() and isinstance(layer, nn.LayerNorm)]
+    epsilon = max([EPSILON, *(torch.finfo(kind).eps / 2 for kind in types)])
     is_vector = sum(size > 1 for size in shape) <= 1
     channels = shape.numel() if is_vector else shape[0]
     in_float64 = isinstance(layer, _BatchNorm) and not channels_last  # as torch sums there

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
+from itertools import zip_longest
 
 import torch
 from torch import nn
@@ -15,11 +17,13 @@ from zoo.models.stored import is_large
 from zoo.validate.backends.module.capture import Call, is_channels_last
 from zoo.validate.backends.module.eager import EagerRuntime
 from zoo.validate.backends.module.interception import Interceptor, tracking_scope
+from zoo.validate.backends.module.reference.disturbing import DRAWS, Disturbing
 from zoo.validate.backends.module.reference.in_order import SummingInOrder
 from zoo.validate.backends.module.reference.sums import rounding_of_sums
 from zoo.validate.backends.module.state import is_library_code, tensors_of
 from zoo.validate.core import metrics
 from zoo.validate.core.decisions import SLOPE, Decision, Replayer
+from zoo.validate.core.metrics import Errors
 from zoo.validate.core.report import WHOLE_MODEL, LayerResult
 from zoo.validate.policy import limits
 from zoo.validate.policy.allowances import LAYER_SUMS, NEIGHBOURS_SCALE, OWN_SCALE
@@ -100,12 +104,39 @@ class Twins:
             errors |= of_inputs
         suspect = [name for name, error in errors.items() if limits.of("layers").least < error <= _MOST_LOST]
         lost = self._lost_in_long_sums(call) if suspect and self.arithmetic in LAYER_SUMS.arithmetics else {}
-        # Beside what long sums may explain, the worst of the rest must still show.
-        shown = dict.fromkeys([max(errors, key=errors.__getitem__), *(suspect if lost else ())])
-        parameter = max(parameter_errors, key=parameter_errors.__getitem__, default=None)
-        more = parameter, parameter_errors.get(parameter or ""), max(replayer.flips.values(), default=None)
-        name = call.layer or WHOLE_MODEL
-        return [LayerResult(self.stage, name, one, errors[one], *more, in_order=lost.get(one, 0.0)) for one in shown]
+        moved = self._disturbed(call, errors, parameter_errors)
+        # Beside what an allowance may explain, the worst of the rest must still show.
+        tensors = _worst_first(errors, limits.of("layers", self.arithmetic).least)
+        parameters = _worst_first(parameter_errors, limits.of("layer gradients", self.arithmetic).least)
+        name, flip = call.layer or WHOLE_MODEL, max(replayer.flips.values(), default=None)
+        results = []
+        for tensor, parameter in zip_longest(tensors, parameters):
+            one = tensor or tensors[0]
+            result = LayerResult(self.stage, name, one, errors[one], parameter, parameter_errors.get(parameter), flip)
+            result.in_order, result.disturbed = lost.get(one, 0.0), moved.get(one, 0.0)
+            results.append(replace(result, parameter_disturbed=moved.get(parameter, 0.0)))
+        return results
+
+    def _disturbed(self, call: Call, errors: Errors, parameter_errors: Errors) -> Errors:
+        """How far one rounding of each operand moves the twin, on the scale of each error that is past its limit."""
+        beyond = {
+            name: error
+            for check, some in (("layers", errors), ("layer gradients", parameter_errors))
+            for name, error in some.items()
+            if limits.of(check, self.arithmetic).least < error < math.inf
+        }
+        if not beyond or self.arithmetic == "int8":
+            return {}
+        exact, moved = self._again(call, {}, with_weights=True), dict[str, float]()
+        given = call.outputs | {_gradient_of(k) if isinstance(k, int) else k: one for k, one in call.gradients.items()}
+        for draw in range(DRAWS - 1):
+            with Disturbing(self.arithmetic, draw):
+                rough = self._again(call, {}, with_weights=True)
+            for name in beyond.keys() & exact.keys() & given.keys():
+                own, theirs = (_error_where_finite(side[name], exact[name]) for side in (rough, given))
+                size = beyond[name] * own / theirs if theirs and math.isfinite(own + theirs) else 0.0
+                moved[name] = max(size, moved.get(name, 0.0))
+        return moved
 
     def _outputs(self, call: Call, inputs: list[torch.Tensor], replayer: Replayer) -> dict[str, torch.Tensor]:
         layer, training = self.module.get_submodule(call.layer), self.stage == "training"
@@ -114,7 +145,7 @@ class Twins:
         args, kwargs = tree_map_only(torch.Tensor, lambda tensor: fed[id(tensor)], call.arguments)
         torch.set_rng_state(call.random_state)
         with (
-            torch.set_grad_enabled(training),
+            torch.set_grad_enabled(training and call.is_tracked),
             tracking_scope(dict(layer.named_modules(prefix=call.layer)), replayer),
             Interceptor(training, replayer, self.reference.widening),
             self.reference.widening_on_demand(),
@@ -179,7 +210,7 @@ class Twins:
                 error = _error_where_finite(given, gradient, floor)
                 if _CLEAN < error < math.inf and inputs and given is not None:
                     layout = is_channels_last(call)
-                    allowance = rounding_of_sums(layer, given, incoming.values(), inputs[0], layout)
+                    allowance = rounding_of_sums(layer, given, incoming.values(), call.inputs[0], layout)
                     error = _error_where_finite(given, gradient, floor, allowance)
                 of_parameters[key] = error
         return of_inputs, of_parameters
@@ -212,13 +243,17 @@ class Twins:
         lost = {name: metrics.error_beside_masks(rough[name], held) for name, held in exact.items()}
         return {name: error for name, error in lost.items() if math.isfinite(error)}
 
-    def _again(self, call: Call, shifts: Mapping[int, torch.Tensor]) -> dict[str, torch.Tensor]:
+    def _again(
+        self, call: Call, shifts: Mapping[int, torch.Tensor], with_weights: bool = False
+    ) -> dict[str, torch.Tensor]:
         """The twin's outputs and its inputs' gradients, with these added to the inputs. Its buffers don't change."""
         inputs = [
             _wide(tensor) + shifts[at] if at in shifts else _wide(tensor) for at, tensor in enumerate(call.inputs)
         ]
         sources = {_gradient_of(at): inputs[at].requires_grad_() for at in call.differentiable}
-        buffers = [(held, held.clone()) for held in self.module.get_submodule(call.layer).buffers()]
+        layer = self.module.get_submodule(call.layer)
+        sources |= {self.names[id(held)]: held for held in layer.parameters() if with_weights and held.requires_grad}
+        buffers = [(held, held.clone()) for held in layer.buffers()]
         found = self._outputs(call, inputs, Replayer([], self.flip))
         if sources and (ends := [name for name in call.incoming if name in found and found[name].requires_grad]):
             outputs, incoming = [found[name] for name in ends], [_wide(call.incoming[name]) for name in ends]
@@ -226,7 +261,13 @@ class Twins:
             found |= zip(sources, gradients, strict=True)
         for held, before in buffers:
             held.data.copy_(before)
-        return {name: held.detach() for name, held in found.items()}
+        return {name: held.detach().to_dense() for name, held in found.items()}
+
+
+def _worst_first(errors: Errors, limit: float) -> list[str]:
+    """With all others that are past the limit."""
+    ordered = sorted(errors, key=errors.__getitem__, reverse=True)
+    return ordered[:1] + [name for name in ordered[1:] if errors[name] > limit]
 
 
 def _gradient_of(at: int) -> str:
