@@ -3,12 +3,14 @@
 import ast
 import io
 import logging
+import os
 import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass, field, replace
 from typing import Any
+from unittest.mock import patch
 
 import onnx
 import onnx_ir
@@ -76,7 +78,8 @@ def export(
 @contextmanager
 def exporting() -> Iterator[None]:
     try:
-        with _quiet():
+        # transformers would assert that a text has as many image tokens as its images need, which ONNX can't.
+        with _quiet(), patch.dict(os.environ, TRANSFORMERS_DISABLE_TORCH_CHECK="1"):
             yield
     except (ZooError, OSError):
         raise

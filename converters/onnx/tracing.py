@@ -165,7 +165,7 @@ class Tracer:
 def _attributes_restored(module: nn.Module) -> Iterator[None]:
     """A model may grow a cache at a size that it meets only here."""
     tables = (table for layer in module.modules() for table in (vars(layer), layer._buffers, layer._forward_hooks))
-    before = [(table, dict(table)) for table in tables if isinstance(table, dict)]
+    before: list[Any] = [(table, dict(table)) for table in tables if isinstance(table, dict)]
     try:
         yield
     finally:

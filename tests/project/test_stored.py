@@ -102,6 +102,12 @@ def test_what_version_3_adds(stored):
     assert report.passed and {"second call", "batch sizes", "large inputs", "strided inputs"} <= {*report.probes}
 
 
+@pytest.mark.parametrize("stored", ["v4"], indirect=True)
+def test_what_version_4_adds(stored):
+    report = zoo.validate_model(MODEL, run="net.run")
+    assert report.passed and "ill-conditioned layer" in {name for row in report.checks for name in row.allowances}
+
+
 def holds(whole, part):
     if isinstance(part, dict):
         return all(key == "version" or holds(whole[key], value) for key, value in part.items())

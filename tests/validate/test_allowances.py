@@ -286,6 +286,47 @@ def sensitive_training(faulty):
     return judge(module := losing_digits(3000), high(module, faulty, 1.05).half(), checks="training")
 
 
+class Angles(nn.Module):
+    def forward(self, x):
+        return (x[..., None] * (1e4 * torch.arange(1, 4) / 7)).sin().mean(-1)
+
+
+@case("ill-conditioned layer")
+def large_angles_in_a_layer(faulty):
+    port = copy.deepcopy(module := nn.Sequential(Angles()))
+    port[0].register_forward_hook(lambda _, inputs, output: output * (1.05 if faulty else 1))
+    return judge(module, port, X, probe="none")
+
+
+@case("ill-conditioned outputs")
+def cancelling_inference(faulty):
+    return judge(module := losing_digits(1e5), high(module, faulty))
+
+
+@case("ill-conditioned step")
+def norm_over_two_values(faulty):
+    """The fault is between layers and in the backward pass alone, where the first step can't show it."""
+
+    def norms(slope):
+        net = Net(lambda self, x: self.net((y := self.norms(x)) * slope + y.detach() * (1 - slope)))
+        net.norms = nets.seeded(
+            lambda: nn.Sequential(*(one for _ in range(3) for one in (nn.Linear(12, 12), nn.BatchNorm1d(12))))
+        )
+        return net
+
+    report = judge(norms(1), norms(1.002 if faulty else 1), 100 * X[:2], "training")
+    assert [row.name for row in report.failed_checks] == ["frozen step"] * faulty
+    return report
+
+
+def test_an_output_that_an_allowance_explains_hides_no_other_in_a_probe():
+    def with_a_second(change):
+        return Net(lambda self, x: ((x + (offset := (x.abs().amax() > 9) * 3e4)) - offset, change(x)))
+
+    report = judge(with_a_second(lambda x: x), with_a_second(lambda x: x * (1 + 3e-5 * (x.abs().amax() > 9))))
+    assert [row.failures for row in report.failed_checks] == [["inputs 10 times as large: output.1"]]
+
+
 def test_without_a_closer_check_a_sensitive_model_is_inconclusive():
     class Sensitive(nn.Linear):
         def forward(self, x):

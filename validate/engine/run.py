@@ -61,10 +61,10 @@ def _blaming_weights(judged: list[Judged], verdicts: list[Verdict], case: Case, 
     """What looks like a fault in the code may be a tensor in the wrong part of a joined one."""
     operator = next((one.culprit.operator for one in verdicts if one.culprit and one.culprit.operator), None)
     for one in judged:
-        found = one.finding
-        is_of_tensors = isinstance(found, Measurement) and found.name == "tensors" and not one.rows[0].fails
-        errors = misplaced(case, operator.weights) if operator and is_of_tensors else {}
-        yield policy.judge(replace(found, errors={**found.errors, **errors})) if errors else one  # type: ignore[union-attr, type-var]
+        if isinstance(found := one.finding, Measurement) and found.name == "tensors" and not one.rows[0].fails:
+            errors = misplaced(case, operator.weights) if operator else {}
+            one = policy.judge(replace(found, errors={**found.errors, **errors})) if errors else one
+        yield one
 
 
 def _handed_over(case: Case) -> Iterator[Item]:

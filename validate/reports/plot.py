@@ -58,7 +58,7 @@ def plot_of(result: dict[str, Any]) -> Plot | None:
                 )
             if result["culprit"] and f"{layer['name']}.".startswith(f"{result['culprit']}."):
                 culprit = culprit or x
-    height, decades = _scale([error for _, error, *_ in (*values, *sums)], of_gradients)
+    height, decades = _scale([error for _, error, *_ in values] + [one[1] for one in sums], of_gradients)
     points = [
         Point(
             x,

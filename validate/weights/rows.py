@@ -52,10 +52,10 @@ class Rows:
             rows = view(weight.values)
             if (index := self._index(rows.shape[1])) and (numbers := _numbers(rows, index)) is not None:
                 owners, taken = index.owners[numbers], numbers.sort()[0]
-                parts = [
-                    _part(*index.sources[at], taken[index.owners[taken] == at] - index.starts[at])
-                    for at in owners.unique().tolist()
-                ]
+                parts = []
+                for at in owners.unique().tolist():
+                    origin, its_view = index.sources[at]
+                    parts.append(_part(origin, its_view, taken[index.owners[taken] == at] - index.starts[at]))
                 found.append(Form(tuple(parts), weight.values.shape, view is _turned, numbers.argsort().argsort()))
         return found
 
@@ -78,10 +78,8 @@ def keeps_order(form: Form) -> bool:
     """Of each tensor's rows, and of tensors that differ only in a number, as experts do."""
     if form.order is None:
         return True
-    places, last = (
-        form.order.argsort().split([part.size * len(form.order) // form.shape.numel() for part in form.parts]),
-        {},
-    )
+    places = form.order.argsort().split([part.size * len(form.order) // form.shape.numel() for part in form.parts])
+    last: dict[str, int] = {}
     for part, own in zip(form.parts, places, strict=True):
         pattern = re.sub(r"\d+", "0", part.origin.name)
         if (own.diff() < 0).any() or own[0] < last.get(pattern, -1):

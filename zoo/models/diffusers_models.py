@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from zoo.checkpoints.checkpoint import Checkpoint
 from zoo.errors import BadInput, Unavailable, blaming, install_hint
@@ -35,7 +35,7 @@ def construct(folder: Path, arguments: Mapping[str, Any]) -> Any:
         raise BadInput(f"{folder} needs the class {settings[_CLASS]!r}, which is none of diffusers' models.")
     if "quantization_config" in settings:
         raise BadInput(f"{folder} is already quantized by another library. Use its float original.")
-    module, unused = kind.from_config(settings, return_unused_kwargs=True, **arguments)
+    module, unused = cast(Any, kind).from_config(settings, return_unused_kwargs=True, **arguments)
     if unknown := [name for name in arguments if name in unused]:
         raise BadInput(f"the config of {folder} has no setting {unknown[0]!r}")
     return module

@@ -13,8 +13,12 @@ from zoo.models.batch import named_outputs
 from zoo.models.factories import find_factory
 
 Loss = Callable[[Any, Any], torch.Tensor]  # of the model's result, and the labels
-_OF_TORCH = {"cross-entropy": functional.cross_entropy, "bce": functional.binary_cross_entropy_with_logits}
-_OF_TORCH |= {"mse": functional.mse_loss, "l1": functional.l1_loss}  # type: ignore[dict-item]
+_OF_TORCH: dict[str, Callable[..., torch.Tensor]] = {
+    "cross-entropy": functional.cross_entropy,
+    "bce": functional.binary_cross_entropy_with_logits,
+    "mse": functional.mse_loss,
+    "l1": functional.l1_loss,
+}
 OWN = "model"
 
 

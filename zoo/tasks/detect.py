@@ -59,7 +59,9 @@ class Detect(Task):
         """Two boxes in each image, for torchvision's detectors."""
         if not self._is_torchvisions or "targets" in batch.inputs:
             return batch
-        targets = [_target(*image.shape[-2:], self.module) for image in next(iter(batch.inputs.values()))]
+        targets = [
+            _target(image.shape[-2], image.shape[-1], self.module) for image in next(iter(batch.inputs.values()))
+        ]
         return replace(batch, inputs=batch.inputs | {"targets": targets})
 
     def misfit(self) -> str | None:

@@ -140,7 +140,9 @@ class Capture:
             self.channels_last |= any(map(_is_channels_last, given))
             copies = {id(tensor): self._copy(tensor, reuse=True) for tensor in given}
             edges = {_edge(tensor): at for at, tensor in enumerate(given) if _is_tracked(tensor)}
-            arguments = pytree.tree_map_only(torch.Tensor, lambda tensor: copies[id(tensor)], (args, kwargs))
+            arguments = pytree.tree_map_only(
+                torch.Tensor, lambda tensor: copies[id(tensor)], without_caches((args, kwargs))
+            )
             state = torch.get_rng_state(), torch.is_grad_enabled()
             call = Call(name, arguments, list(copies.values()), set(edges.values()), *state)
             self._open.append(_Span(call, _next_number(), len(self._recorder.made), edges))
@@ -171,6 +173,15 @@ class Capture:
             copy = self._keeper.keep(copy)
             self._copies[tensor] = tensor._version, copy
         return copy
+
+
+def without_caches(arguments: Any) -> Any:
+    """transformers hands each block an empty one to fill. A second call would find the first one's keys there."""
+
+    def is_a_cache(value: Any) -> bool:
+        return hasattr(value, "get_seq_length")
+
+    return pytree.tree_map_only(is_a_cache, lambda _: None, arguments, is_leaf=is_a_cache)
 
 
 def _with_own_nodes(result: Any, args: Any, first_node: int) -> Any:

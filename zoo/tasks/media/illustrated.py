@@ -119,5 +119,5 @@ class IllustratedText(Medium):
             name: torch.randn(made, generator=chance) if isinstance(made, tuple) else made
             for name, made in seen(size).items()
         }
-        types = {"mm_token_type_ids": (tokens == self.token).long()}
+        types = {"mm_token_type_ids": tokens.eq(self.token or 0).long()}
         return self.of_encoded(self.text.of_tensor(tokens, "").inputs | types | images, "noise")

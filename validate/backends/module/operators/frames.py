@@ -49,7 +49,7 @@ def _as_traced(frame: FrameType) -> tuple[Line | None, str | None]:
     module = frame.f_locals.get("self")
     if not isinstance(module, fx.GraphModule):
         return None, None
-    at = (module._lineno_map or {}).get(frame.f_lineno - frame.f_code.co_firstlineno - module._prologue_start + 1)
+    at = (module._lineno_map or {}).get(frame.f_lineno - frame.f_code.co_firstlineno)
     noted = list(module.graph.nodes)[at].meta if at is not None else {}
     lines = [(file, int(number)) for file, number in _TRACED_LINE.findall(noted.get("stack_trace") or "")]
     own = [line for line in lines if "/torch/" not in line[0]] or lines

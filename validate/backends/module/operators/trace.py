@@ -67,7 +67,7 @@ class Trace(TorchDispatchMode):
                 value.is_a_result = True
             return func(*args, **kwargs)
         step = Value(name.rstrip("_"), torch.Size(), None, list(map(self._value_of, given)), is_backward=bool(node))
-        step.forward = forward = node and self._by_node.get(node._sequence_nr())
+        step.forward = forward = self._by_node.get(node._sequence_nr()) if node else None
         step.line = where.line or (forward.line if forward else where.torchs_line)
         step.scope = forward.scope if forward else where.scope or ""
         step.varies, step.has_own_code = any(one.varies for one in step.operands), bool(node and where.line)

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from zoo.errors import BadInput
 from zoo.models.batch import Batch
+from zoo.validate.backends.module.capture import without_caches
 from zoo.validate.backends.module.eager import EagerRuntime
 from zoo.validate.backends.module.state import tensors_of
 from zoo.validate.core import metrics
@@ -94,7 +95,7 @@ def calls_of(runtime: EagerRuntime, setup: Setup, names: Collection[str]) -> dic
 
     def note(name: str, _: nn.Module, args: Any, kwargs: Any) -> None:
         if len(found[name]) < _MOST_CALLS:
-            inputs = {f"input_{at}": value for at, value in enumerate(args)} | kwargs
+            inputs = without_caches({f"input_{at}": value for at, value in enumerate(args)} | kwargs)
             copies = tree_map_only(torch.Tensor, lambda held: held.detach().to("cpu", copy=True), inputs)
             found[name].append(Batch(copies, len(args)))
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from itertools import zip_longest
 
@@ -104,7 +105,9 @@ class Twins:
             errors |= of_inputs
         suspect = [name for name, error in errors.items() if limits.of("layers").least < error <= _MOST_LOST]
         lost = self._lost_in_long_sums(call) if suspect and self.arithmetic in LAYER_SUMS.arithmetics else {}
-        moved = self._disturbed(call, errors, parameter_errors)
+        moved: Errors = {}
+        with suppress(RuntimeError):  # A layer that keeps a tensor of its last call can't be run again.
+            moved = self._disturbed(call, errors, parameter_errors)
         # Beside what an allowance may explain, the worst of the rest must still show.
         tensors = _worst_first(errors, limits.of("layers", self.arithmetic).least)
         parameters = _worst_first(parameter_errors, limits.of("layer gradients", self.arithmetic).least)
