@@ -28,6 +28,7 @@ from zoo.tasks.media.base import Axes
 OPSETS = range(13, 29)
 _EXPORT_BATCH = 2  # A size of 1 would be baked in.
 _WRAPPED = "model"
+_NO_BATCH = "the first axis is no batch that can vary"
 
 
 @dataclass
@@ -36,7 +37,7 @@ class Export:
     axes: Axes  # that vary, apart from the batch
     notes: list[str] = field(default_factory=list)  # for the user
     other_sizes: Batch | None = None  # one sample, at other sizes than those of the trace and of the batch
-    is_fixed: bool = False  # to the batch's own sizes
+    fixed_batch: Batch | None = None  # where the first axis does not vary: one that the graph takes
 
 
 def export(
@@ -52,27 +53,25 @@ def export(
     """The batch and the `required` axes vary, and so do `axes` where the model allows it.
 
     The graph refuses the sizes at which it would not be the model. If the batch's own or a single sample are among
-    them, or if the first axis is no batch, that is an error, unless all its axes `may_be_fixed`.
+    them, or if the first axis is no batch, that is an error, unless that axis `may_be_fixed`.
     """
     required = required or {}
     wanted = {name: required.get(name, {}) | (axes or {}).get(name, {}) for name in batch.tensors}
     has_more = any(named.keys() - required.get(name, {}).keys() for name, named in wanted.items())
+    fixed = batch if batch.kind == "inputs" else batch.rows(slice(1))  # One sample at a time serves any batch.
     failures: list[ZooError] = []
-    for tried in [wanted, required][: 1 + has_more] if batch.size else ():
-        try:
-            made = _export(module, batch, opset, tried, derive, wrappers)
-        except (BadInput, CheckFailed) as error:
-            failures.append(error)
-            continue
-        fewer = [f"more axes were tried, and stay fixed: {error}" for error in failures]
-        return replace(made, notes=[*fewer, *made.notes])
-    if failures and (any(required.values()) or not may_be_fixed):
-        raise failures[-1]
-    with exporting():
-        tracer = Tracer(module, batch, {}, derive, has_batch=False)
-        graph = finished(as_onnx(tracer, tracer.trace({}), opset), wrappers)
-    notes = [f"its first axis is no batch that can vary: {error}" for error in failures[-1:]]
-    return Export(graph, {}, notes, is_fixed=True)
+    notes: dict[str, str] = {}
+    for has_batch in [True] * bool(batch.size) + [False] * may_be_fixed:
+        for tried in [wanted, required][1 - has_more :]:
+            try:
+                made = _export(module, batch if has_batch else fixed, opset, tried, derive, wrappers, has_batch)
+            except (BadInput, CheckFailed) as error:
+                failures.append(error)
+                notes["more axes were tried, and stay fixed" if tried is not required else _NO_BATCH] = str(error)
+                continue
+            said = [f"{what}: {why}" for what, why in notes.items() if what == _NO_BATCH or tried is required]
+            return replace(made, notes=[*said, *made.notes], fixed_batch=None if has_batch else fixed)
+    raise failures[-1] if failures else BadInput("an ONNX export needs inputs whose first dimension is the batch")
 
 
 @contextmanager
@@ -130,19 +129,28 @@ def fixed_axes(graph: onnx.ModelProto) -> list[str]:
 
 
 def _export(
-    module: nn.Module, batch: Batch, opset: int | None, axes: Axes, derive: Derive | None, wrappers: str
+    module: nn.Module,
+    batch: Batch,
+    opset: int | None,
+    axes: Axes,
+    derive: Derive | None,
+    wrappers: str,
+    has_batch: bool,
 ) -> Export:
+    one = {"batch": 1} if has_batch else {}
     with exporting():
-        whole = Tracer(module, batch.resized(_EXPORT_BATCH), axes)
+        whole = Tracer(module, batch.resized(_EXPORT_BATCH) if has_batch else batch, axes, has_batch=has_batch)
         example = whole.plain.batch.with_tensors(
             whole.samples({n: _traced(n, size) for n, size in whole.sizes.items()})
         )
-        tracer = Tracer(module, example, dict(zip(whole.inputs, whole.axes, strict=True)), derive)
+        tracer = Tracer(module, example, dict(zip(whole.inputs, whole.axes, strict=True)), derive, has_batch)
         given = tracer.sizes_of(batch)
         trace = tracer.trace(tracer.sizes)
         traced_guards = trace.guards()
         model = as_onnx(tracer, trace, opset)
-        needed = [given | {"batch": 1}, given]
+        if not tracer.sizes:
+            return Export(finished(model, wrappers), axes)
+        needed = [given | one, given]
         coverage = Search(tracer, trace, traced_guards, model, needed).coverage()
     for sizes in needed:
         if not coverage.accepts(sizes):
@@ -153,9 +161,7 @@ def _export(
     _rename(model, wrappers)
     if not coverage.complete:
         refuse_other_sizes(model, tracer.axes, coverage.accepted)
-    smaller = (
-        {name: max(size * share // 8, 1) for name, size in given.items()} | {"batch": 1} for share in (4, 5, 6, 8)
-    )
+    smaller = ({name: max(size * share // 8, 1) for name, size in given.items()} | one for share in (4, 5, 6, 8))
     sizes = next((one for one in smaller if coverage.accepts(one) and tracer.takes(one, batch)), given)
     other_sizes = replace(batch.with_tensors(tracer.samples(sizes, batch)), labels=None)
     return Export(onnx_ir.to_proto(model), axes, _notes(coverage), other_sizes)
@@ -205,6 +211,8 @@ def _reason(error: BaseException) -> str:
         error = error.__cause__
     if "data-dependent" in str(error).lower() or "DataDependent" in type(error).__name__:
         return "its Python code branches on a tensor's values, which one graph can't follow"
+    if "conflicts between user-specified ranges" in str(error):
+        return "its code fixes a size, as a Python loop over that axis does"
     return brief(error)
 
 

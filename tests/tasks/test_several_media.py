@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import model_folders
+import onnx
 import pytest
 import torch
 import transformers
@@ -91,7 +92,8 @@ def test_an_image_of_data_takes_the_text_of_its_name(recwarn):
 
 def test_a_model_that_sees_exports():
     llava(True)
-    assert not any("no batch" in note for note in zoo.convert_checkpoint("./llava", "llava.onnx").notes)
+    zoo.convert_checkpoint("./llava", "llava.onnx")
+    assert onnx.load("llava.onnx").graph.input[0].type.tensor_type.shape.dim[1].dim_param == "sequence"
     report = judge("./llava", candidate="llava.onnx")
     assert report.passed and "3,32,32" in report.batch, report.summary
 

@@ -82,8 +82,8 @@ def exported(task: Task, asked: ConvertOptions) -> Graphs:
 
 
 def _to_check(batch: Batch, first: Export) -> list[Batch]:
-    if first.is_fixed:
-        return [batch]
+    if first.fixed_batch:
+        return [batch, *filter(None, [first.other_sizes])]
     single = batch.resized(1)
     single = replace(single, inputs=single.inputs | first.other_sizes.inputs) if first.other_sizes else single
     return [batch.resized(max(3, min(batch.size, 5))), single]
