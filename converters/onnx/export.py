@@ -6,7 +6,7 @@ import logging
 import os
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -20,7 +20,7 @@ from torch import nn
 from zoo.converters.onnx.coverage import Coverage, Search, describe
 from zoo.converters.onnx.epsilons import keeping_epsilons
 from zoo.converters.onnx.refusal import refuse_other_sizes
-from zoo.converters.onnx.tracing import Derive, Trace, Tracer
+from zoo.converters.onnx.tracing import Derive, Outputs, Trace, Tracer
 from zoo.errors import BadInput, CheckFailed, Unavailable, ZooError, brief, is_out_of_memory
 from zoo.models.batch import RESULT_OF, Batch
 from zoo.tasks.media.base import Axes
@@ -49,11 +49,13 @@ def export(
     derive: Derive | None = None,
     wrappers: str = _WRAPPED,
     may_be_fixed: bool = False,
+    counted: Collection[str] = (),
 ) -> Export:
     """The batch and the `required` axes vary, and so do `axes` where the model allows it.
 
     The graph refuses the sizes at which it would not be the model. If the batch's own or a single sample are among
-    them, or if the first axis is no batch, that is an error, unless that axis `may_be_fixed`.
+    them, or if the first axis is no batch, that is an error, unless that axis `may_be_fixed`. A graph that
+    is fixed to one sample has only the `counted` outputs, since others may be lists with an entry for each sample.
     """
     required = required or {}
     wanted = {name: required.get(name, {}) | (axes or {}).get(name, {}) for name in batch.tensors}
@@ -62,9 +64,10 @@ def export(
     failures: list[ZooError] = []
     notes: dict[str, str] = {}
     for has_batch in [True] * bool(batch.size) + [False] * may_be_fixed:
+        outputs = Outputs(derive, () if has_batch or fixed is batch else counted)
         for tried in [wanted, required][1 - has_more :]:
             try:
-                made = _export(module, batch if has_batch else fixed, opset, tried, derive, wrappers, has_batch)
+                made = _export(module, batch if has_batch else fixed, opset, tried, outputs, wrappers, has_batch)
             except (BadInput, CheckFailed) as error:
                 failures.append(error)
                 notes["more axes were tried, and stay fixed" if tried is not required else _NO_BATCH] = str(error)
@@ -133,7 +136,7 @@ def _export(
     batch: Batch,
     opset: int | None,
     axes: Axes,
-    derive: Derive | None,
+    outputs: Outputs,
     wrappers: str,
     has_batch: bool,
 ) -> Export:
@@ -143,7 +146,7 @@ def _export(
         example = whole.plain.batch.with_tensors(
             whole.samples({n: _traced(n, size) for n, size in whole.sizes.items()})
         )
-        tracer = Tracer(module, example, dict(zip(whole.inputs, whole.axes, strict=True)), derive, has_batch)
+        tracer = Tracer(module, example, dict(zip(whole.inputs, whole.axes, strict=True)), outputs, has_batch)
         given = tracer.sizes_of(batch)
         trace = tracer.trace(tracer.sizes)
         traced_guards = trace.guards()

@@ -1,6 +1,6 @@
 """Traces a module at given sizes, and reads from the trace at which other sizes it holds."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -19,17 +19,24 @@ Sizes = dict[str, int]
 Derive = Callable[[dict[str, torch.Tensor], Batch], dict[str, torch.Tensor]]  # further outputs, from the model's
 
 
+@dataclass(frozen=True)
+class Outputs:
+    derive: Derive | None = None
+    only: Collection[str] = ()
+
+
 class Plain(nn.Module):
     """Takes and returns plain tensors."""
 
-    def __init__(self, module: nn.Module, batch: Batch, derive: Derive | None) -> None:
+    def __init__(self, module: nn.Module, batch: Batch, outputs: Outputs) -> None:
         super().__init__()
-        self.model, self.batch, self.derive, self.training = module, batch, derive, False
+        self.model, self.batch, self.outputs, self.training = module, batch, outputs, False
 
     def named(self, tensors: tuple[torch.Tensor, ...]) -> dict[str, torch.Tensor]:
         batch = self.batch.with_tensors(tensors)
         outputs = named_outputs(batch.feed(self.model))
-        return outputs | self.derive(outputs, batch) if self.derive else outputs
+        outputs |= self.outputs.derive(outputs, batch) if self.outputs.derive else {}
+        return {name: held for name, held in outputs.items() if name in (self.outputs.only or outputs)}
 
     def forward(self, tensors: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
         return tuple(self.named(tensors).values())
@@ -84,9 +91,9 @@ class Trace:
 
 class Tracer:
     def __init__(
-        self, module: nn.Module, batch: Batch, axes: Axes, derive: Derive | None = None, has_batch: bool = True
+        self, module: nn.Module, batch: Batch, axes: Axes, outputs: Outputs | None = None, has_batch: bool = True
     ) -> None:
-        self.plain, self.inputs = Plain(module, batch, derive), batch.tensors
+        self.plain, self.inputs = Plain(module, batch, outputs or Outputs()), batch.tensors
         self.sizes: Sizes = {"batch": batch.size} if has_batch else {}
         self.axes = [self._named(tensor, axes.get(name, {})) for name, tensor in self.inputs.items()]
         self._strategies = list(_capture_strategies.CAPTURE_STRATEGIES[:2])  # non-strict, then strict

@@ -30,7 +30,7 @@ def without_llama_cpp(monkeypatch):
 
 @pytest.fixture
 def weights_unseen(monkeypatch):
-    monkeypatch.setattr("zoo.validate.engine.run.compare", lambda case: (case.meaning, []))
+    monkeypatch.setattr("zoo.validate.engine.run.compare", lambda case: (case, []))
     monkeypatch.setattr("zoo.validate.engine.run._handed_over", lambda case: ())
 
 

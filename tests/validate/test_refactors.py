@@ -114,12 +114,13 @@ def test_the_terminal_shows_the_line(cli):
     assert done.status == 1 and f"aten.mul, at {line_of('scale')}\n  scores = scores *" in done.out
 
 
-def test_pairing_decisions_grows_linearly_with_depth(monkeypatch):
+def test_a_decision_is_compared_with_no_more_others_in_a_deeper_model(monkeypatch):
     def comparisons(depth):
         counts, plain = [], Replayer._counterpart
 
         def counting(self, kind, own, values, distances):
-            return plain(self, kind, own, values, lambda theirs: (counts.append(1), distances(theirs))[1])
+            counts.append(tried := [])
+            return plain(self, kind, own, values, lambda theirs: (tried.append(1), distances(theirs))[1])
 
         model = nn.Sequential(
             *(layer for _ in range(depth) for layer in (nn.Linear(8, 8), nn.BatchNorm1d(8), nn.ReLU()))
@@ -128,10 +129,10 @@ def test_pairing_decisions_grows_linearly_with_depth(monkeypatch):
         port[0].register_forward_hook(lambda _, given, result: result.flip(1))
         with monkeypatch.context() as patch:
             patch.setattr(Replayer, "_counterpart", counting)
-            assert judge(model, candidate=port, inputs=nets.noise(8, 8)).culprit == "0"
-        return len(counts)
+            assert judge(model, candidate=port, inputs=nets.noise(8, 8), checks="training").culprit == "0"
+        return max(map(len, counts))
 
-    assert comparisons(90) < 4 * comparisons(30)
+    assert comparisons(60) == comparisons(30)
 
 
 @pytest.mark.parametrize("executor", ["export", pytest.param("compile", marks=pytest.mark.slow)])

@@ -14,7 +14,10 @@ def check(trial: Trial) -> Iterator[Finding]:
     stage, found = trial.stage, trial.layers
     unjudged = sorted({name or WHOLE_MODEL for name in found.unjudged})
     yield Gap.of("layers", unjudged, "the candidate's take other arguments, or give other results")
-    lacking = [] if trial.why_no_layers else trial.runtime.lacks(trial.layers_with_weights)
+    held = {name.rsplit(".", depth)[0] for name in trial.setup.weights for depth in range(1, name.count(".") + 1)}
+    lacking = (
+        [] if trial.why_no_layers else trial.runtime.lacks([one for one in trial.layers_with_weights if one in held])
+    )
     yield Gap.of("layers", lacking, "the candidate has their weights in other layers", applies=False)
     if lacking and not found.results:
         yield Gap.of_check(stage, "layers", "the candidate has none of the model's layers", applies=False)

@@ -13,7 +13,8 @@ _ALONG_AN_AXIS = {
     **dict.fromkeys(("sort", "argsort"), ("dim",)),
     **dict.fromkeys(("max", "min", "argmax", "argmin", "amax", "amin"), ("dim", "keepdim")),
 }
-RANKINGS = {*_ALONG_AN_AXIS, "nms"}  # They change the outputs too, so they are followed in inference as well.
+RANKINGS = {*_ALONG_AN_AXIS, "nms"}
+OF_INFERENCE_TOO = RANKINGS - {"amax", "amin"}  # Their choices change the outputs, and not just a gradient.
 
 
 @dataclass(frozen=True)

@@ -174,7 +174,7 @@ def _has_routers(trial: Trial) -> bool:
 def _in_one_row(steps: Steps, written: Generated, shifted: Callable[..., torch.Tensor]) -> Iterator[Decision]:
     """Each router's choices over all the calls, as one pass would make them. An encoder's are in the first alone."""
     rows, length = written.tokens.shape
-    steps = [[made for made in step if made.kind == TOP_K] for step in steps]
+    steps = [[made for made in step if made.kind == TOP_K and made.choices.ndim < 4] for step in steps]
     for scope in dict.fromkeys(made.scope for step in steps for made in step):
         by_call = [own for step in steps if (own := [made.choices for made in step if made.scope == scope])]
         for first, *later in zip(*by_call, strict=False):

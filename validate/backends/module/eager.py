@@ -1,7 +1,7 @@
 """Runs a module eagerly. The CPU and CUDA share this code, and so do the candidate and the float64 reference."""
 
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
@@ -41,11 +41,11 @@ from zoo.validate.backends.module.state import (
     train_without_chance,
     with_plain_attention,
 )
+from zoo.validate.backends.module.stepping import Stepper, all_kept, kept
 from zoo.validate.backends.module.stock import OptimizerFactory
 from zoo.validate.backends.module.workarounds import Workarounds
 from zoo.validate.core import metrics
 from zoo.validate.core.decisions import Decision, Recorder, Replayer
-from zoo.validate.core.optimizers import step_from
 from zoo.validate.core.report import WHOLE_MODEL
 from zoo.validate.core.runtime import (
     HALVES,
@@ -58,7 +58,6 @@ from zoo.validate.core.runtime import (
     Watch,
     Work,
     merged,
-    widened,
 )
 from zoo.validate.core.spilling import HEAVY, budget_for, return_free_memory
 from zoo.validate.core.ties import Ties
@@ -92,7 +91,7 @@ class EagerRuntime(Runtime):
         self.dtype = dtype = dtype or (torch.float32 if stands_for_float32(module) else None)
         self.on_demand: OnDemand | None = None  # while it is prepared so
         self._draws: list[tuple[str, float | None]] = []
-        self._watched_gradients: MutableMapping[str, torch.Tensor] = WeakValueDictionary()
+        self.stepper = Stepper(module, make_optimizer)
         self.is_baseline &= device.type == "cpu"
         self.why_no_generation = None if self.executor == "eager" else f"{self.executor} is given only the one batch"
         own = float_types_of(module)
@@ -212,7 +211,7 @@ class EagerRuntime(Runtime):
                 # A layer that needs more than one tensor is judged on the batch alone.
                 with suppress(BadInput), blaming(name):
                     layer = self.module.get_submodule(self.pairing.modules[name])
-                    outputs[name] = _kept(layer(placed(given, self.device, self.workarounds.input_types[0])))
+                    outputs[name] = kept(layer(placed(given, self.device, self.workarounds.input_types[0])))
         return outputs
 
     @contextmanager
@@ -222,7 +221,7 @@ class EagerRuntime(Runtime):
             self.run(setup)
         with self.prepared(setup), self._blamed([], None):
             batch = self.workarounds.placed(setup.batch, self.device, self.channels_last)
-            optimizer = self._optimizer(setup)
+            optimizer = self.stepper.optimizer(setup)
 
             def work() -> None:
                 with self.autocast():
@@ -349,28 +348,32 @@ class EagerRuntime(Runtime):
             batch = replace(leaves, inputs=tree_map_only(torch.Tensor, torch.clone, leaves.inputs))
             with (
                 capture.watching(watched),
-                noting_padding(self.module.modules() if layers else ()) as kept,
+                noting_padding(self.module.modules() if layers else ()) as positions,
                 self.autocast(),
                 self._showing_progress(setup, recorder),
             ):
                 result = self.forward(batch, setup, recorder)
             others = OtherValues("" if isinstance(result, Mapping) else "output", result)
-            seen = Observation(_all_kept(named_outputs(result)), _all_kept(others.found), others.opaque)
+            seen = Observation(all_kept(named_outputs(result)), all_kept(others.found), others.opaque)
             seen = replace(
-                seen, decisions=[recorder.made] if recorder else [], kept=next(iter(kept), None), draws=self._draws
+                seen, decisions=[recorder.made] if recorder else [], kept=next(iter(positions), None), draws=self._draws
             )
             seen = replace(seen, samples=recorder.samples if recorder else {})
             if setup.earlier and not setup.objective:
                 given = zip(leaves.tensors.items(), batch.tensors.values(), strict=False)
-                changed = [
-                    name for (name, before), after in given if not metrics.same_bits(_kept(before), _kept(after))
-                ]
+                changed = [name for (name, before), after in given if not metrics.same_bits(kept(before), kept(after))]
                 seen = replace(seen, buffers=self._buffers(), changed_inputs=changed)
             if setup.objective:
                 with Gathering(self.device) if setup.objective.custom else nullcontext():
                     loss = setup.objective(result, batch.labels, setup.batch.kept)
                 del result
-                seen = self._trained(seen, setup, loss, capture, sources, bool(recorder))
+                scale = self.workarounds.loss_scale if self.arithmetic == "fp16" else 1.0
+                gradients = self.stepper.gradients(setup, loss, scale, capture, sources)
+                if recorder:
+                    self.stepper.watched = WeakValueDictionary(gradients)
+                seen = replace(seen, loss={} if loss is None else {"loss": kept(loss)}, buffers=self._buffers())
+                seen = replace(seen, gradients=self.weight_map.to_reference(gradients))
+                seen = self.stepper.updated(seen, setup, self.weight_map)
         return Watch(seen, capture.calls, channels_last=capture.channels_last)
 
     def _call_before(self, setup: Setup, earlier: Batch, recorder: Recorder | None) -> None:
@@ -385,52 +388,7 @@ class EagerRuntime(Runtime):
             self.module.zero_grad()
 
     def _buffers(self) -> Tensors:
-        return self.weight_map.to_reference(_all_kept(dict(self.module.named_buffers())))
-
-    def _trained(
-        self,
-        seen: Observation,
-        setup: Setup,
-        loss: torch.Tensor | None,
-        capture: Capture,
-        inputs: Tensors,
-        is_watched: bool,
-    ) -> Observation:
-        parameters: Tensors = dict(self.module.named_parameters())
-        scale = self.workarounds.loss_scale if self.arithmetic == "fp16" else 1.0
-        if loss is not None and loss.requires_grad:
-            if capture.calls:
-                capture.watch_backward(loss)
-            backward(loss.to(torch.promote_types(loss.dtype, torch.float32)) * scale)
-            capture.finish_backward()
-        found = {name: held.grad for name, held in (inputs | parameters).items() if held.grad is not None}
-        optimizer = self._optimizer(setup)
-        is_plain_sgd = not self.make_optimizer and setup.optimizer and set(setup.optimizer.arguments) == {"lr"}
-        gradients = {}
-        for name in list(found):  # No gradient is held twice, unless the optimizer may change it.
-            gradients[name] = gradient = _kept(found[name], copy=scale != 1 or bool(optimizer and not is_plain_sgd))
-            if scale != 1:
-                gradients[name] = widened(gradient).div_(scale)
-                found[name] = found[name].div_(scale) if optimizer else gradient
-            elif metrics.same_bits(watched := self._watched_gradients.get(name), gradient) and watched is not None:
-                if name in parameters and not found[name].is_sparse and gradient.data_ptr() == found[name].data_ptr():
-                    parameters[name].grad = found[name] = watched
-                gradients[name] = watched
-        if is_watched:
-            self._watched_gradients = WeakValueDictionary(gradients)
-        seen = replace(seen, loss={} if loss is None else {"loss": _kept(loss)}, buffers=self._buffers())
-        seen = replace(seen, gradients=self.weight_map.to_reference(gradients))
-        if not optimizer:
-            return seen
-        callers = {held.data_ptr() for held in setup.weights.values() if is_large(held)}
-        for held in parameters.values():
-            if is_large(held) and (held.data_ptr() in callers or not callers):
-                held.data = held.data.clone()  # It was the caller's own until now.
-        factor = setup.optimizer.gamma**setup.steps_done if setup.optimizer else 1.0
-        names = self.weight_map
-        state = step_from(optimizer, parameters, names.state_to_candidate(setup.optimizer_state), factor)
-        updated = names.to_reference({name: held.detach().cpu() for name, held in parameters.items()})
-        return replace(seen, optimizer_state=names.state_to_reference(state), updated=updated)
+        return self.weight_map.to_reference(all_kept(dict(self.module.named_buffers())))
 
     def _showing_progress(self, setup: Setup, recorder: Recorder | None) -> AbstractContextManager[None]:
         """A hook can switch a fused path off, so a plain run gets none unless its weights are widened on demand."""
@@ -445,12 +403,6 @@ class EagerRuntime(Runtime):
             name: layer for name, layer in self.module.named_modules() if not isinstance(layer, torch.jit.ScriptModule)
         }
         return {name: own[own_name] for name, own_name in self.pairing.modules.items() if own_name in own}
-
-    def _optimizer(self, setup: Setup) -> torch.optim.Optimizer | None:
-        trained = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
-        if setup.optimizer is None or not trained:
-            return None
-        return self.make_optimizer(self.module) if self.make_optimizer else setup.optimizer.build(trained)
 
     @contextmanager
     def _blamed(self, calls: list[Call], recorder: Recorder | None) -> Iterator[None]:
@@ -480,13 +432,3 @@ class ChannelsLastRuntime(EagerRuntime):
         if all(held.ndim != 4 for held in (*batch.tensors.values(), *setup.weights.values())):
             self.note("no input or weight has four dimensions, so channels-last is the same as eager here")
         return super().forward(batch, setup, recorder)
-
-
-def _all_kept(tensors: Mapping[str, torch.Tensor]) -> Tensors:
-    return {name: _kept(tensor) for name, tensor in tensors.items()}
-
-
-def _kept(tensor: torch.Tensor, copy: bool = True) -> torch.Tensor:
-    plain = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
-    plain = widened(plain) if plain.itemsize == 1 else plain  # Few operators take float8.
-    return plain.to("cpu", copy=copy, memory_format=torch.contiguous_format).contiguous()

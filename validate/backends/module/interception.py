@@ -18,7 +18,7 @@ from zoo.validate.backends.module.chance import DROPOUTS
 from zoo.validate.backends.module.on_demand import grouped_product
 from zoo.validate.core import metrics
 from zoo.validate.core.decisions import Recorder, operator_name
-from zoo.validate.core.rankings import RANKINGS
+from zoo.validate.core.rankings import OF_INFERENCE_TOO
 from zoo.validate.core.ties import DECIDING
 
 _IN_PLACE = re.compile(r"\w*[^_]_|__(setitem|iadd|isub|imul|idiv|itruediv|ipow)__")
@@ -99,7 +99,7 @@ class Interceptor(TorchFunctionMode):
             return chance.drawn_on_the_cpu(name, func, args, kwargs)
         if not (self.decider and args and isinstance(args[0], torch.Tensor) and args[0].is_floating_point()):
             return func(*args, **kwargs)
-        if self.training or name in RANKINGS:
+        if self.training or name in OF_INFERENCE_TOO:
             func = partial(_decided, self.decider, name, func)
         ties = self.decider.ties
         return ties.followed(name, func, args, kwargs) if ties and name in DECIDING else func(*args, **kwargs)

@@ -62,16 +62,14 @@ def exported(task: Task, asked: ConvertOptions) -> Graphs:
     setup, required = Setup(batch, starting_weights(task.module)), _asked_axes(asked, batch)
     plain = EagerRuntime(task.module, dtype=torch.float32)
     few = batch if batch.kind == "inputs" else batch.rows(slice(2))  # A user's first axis may be no batch.
-    derived = task.derived(plain.run(replace(setup, batch=few)).outputs, few)  # A wrong shape is no exporter's fault.
+    outputs = plain.run(replace(setup, batch=few)).outputs  # A wrong shape is no exporter's fault.
+    derived = task.derived(outputs, few)
     with plain.prepared(setup):
         if asked.kv_cache:
             parts = _for_generation(task, batch, asked.opset)
         else:
-            parts = {
-                ALONE: export(
-                    task.module, batch, asked.opset, task.axes(batch), required, task.derived, may_be_fixed=True
-                )
-            }
+            how: dict[str, Any] = {"may_be_fixed": True, "counted": task.counted(outputs | derived)}
+            parts = {ALONE: export(task.module, batch, asked.opset, task.axes(batch), required, task.derived, **how)}
     notes = [note for part in parts.values() for note in part.notes]
     if fixed := [axis for part in parts.values() for axis in fixed_axes(part.graph)]:
         notes.append(f"these axes are fixed: {', '.join(fixed)}")
@@ -83,7 +81,7 @@ def exported(task: Task, asked: ConvertOptions) -> Graphs:
 
 def _to_check(batch: Batch, first: Export) -> list[Batch]:
     if first.fixed_batch:
-        return [batch, *filter(None, [first.other_sizes])]
+        return [first.fixed_batch, *filter(None, [first.other_sizes])]
     single = batch.resized(1)
     single = replace(single, inputs=single.inputs | first.other_sizes.inputs) if first.other_sizes else single
     return [batch.resized(max(3, min(batch.size, 5))), single]

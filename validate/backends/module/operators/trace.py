@@ -66,6 +66,7 @@ class Trace(TorchDispatchMode):
             for value, _ in filter(None, map(self._made.get, given)):
                 value.is_a_result = True
             return func(*args, **kwargs)
+        number = torch._C._autograd._get_sequence_nr() - 1  # Autograd has made this operator's node already.
         step = Value(name.rstrip("_"), torch.Size(), None, list(map(self._value_of, given)), is_backward=bool(node))
         step.forward = forward = self._by_node.get(node._sequence_nr()) if node else None
         step.line = where.line or (forward.line if forward else where.torchs_line)
@@ -82,7 +83,7 @@ class Trace(TorchDispatchMode):
             if "empty" not in name and not (func.is_view and given and step.operands[0].sketch is None):
                 value.sketch = self._sketch(made)
             if node is None:
-                self._by_node.setdefault(torch._C._autograd._get_sequence_nr() - 1, value)
+                self._by_node.setdefault(number, value)
             if func._schema.is_mutable and any(made is held for held in given):
                 self._writes.setdefault(_storage(made), []).append(value)
             elif not (func.is_view or name == "_unsafe_view"):

@@ -26,13 +26,15 @@ class Disturbing(TorchDispatchMode):
         if func.is_view or name.rstrip("_") in _EXACT or "rounding_mode" in kwargs:
             return func(*args, **kwargs)
         written = {0} if func._schema.is_mutable else {3, 4} if name == "native_batch_norm" else ()
+        # The tables that CTC's forward pass hands on carry a rounding from each frame.
+        steps = self.steps / (len(args[1]) ** 0.5 if name == "_ctc_loss_backward" else 1)
         with torch._C.DisableTorchFunction():
-            args = [one if at in written else self._rounded(one) for at, one in enumerate(args)]
+            args = [one if at in written else self._rounded(one, steps) for at, one in enumerate(args)]
         return func(*args, **kwargs)
 
-    def _rounded(self, value: Any) -> Any:
+    def _rounded(self, value: Any, steps: float) -> Any:
         if not isinstance(value, torch.Tensor) or value.dtype != torch.float64 or value.layout != torch.strided:
             return value
         fraction, exponent = torch.frexp(value * self.shift)
-        rounded = torch.ldexp(fraction.mul_(self.steps).round_().div_(self.steps * self.shift), exponent)
+        rounded = torch.ldexp(fraction.mul_(steps).round_().div_(steps * self.shift), exponent)
         return rounded.where(rounded.isfinite(), value)

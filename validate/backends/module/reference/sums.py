@@ -27,6 +27,9 @@ def rounding_of_sums(
     channels = shape.numel() if is_vector else shape[0]
     in_float64 = isinstance(layer, _BatchNorm) and not channels_last  # as torch sums there
     lost = torch.zeros(channels, dtype=torch.float64)
+    if isinstance(layer, nn.LayerNorm) and given.shape[-len(shape) :] == shape:  # Those of its gain, too.
+        normalized = torch.layer_norm(given.double(), shape)
+        incoming = [one for terms in incoming if terms.shape == given.shape for one in (terms, terms * normalized)]
     for terms in incoming:
         axes = {axis % terms.ndim for axis in (1, -1) if terms.ndim > 1 and terms.shape[axis] == channels}
         for rows in [terms.movedim(axis, 0).reshape(channels, -1) for axis in axes]:
