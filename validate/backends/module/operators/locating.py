@@ -20,7 +20,9 @@ _MOST_WEIGHTS = 16
 def first_wrong_operator(
     reference: nn.Module, replay: Callable[[], Observation], candidate: EagerRuntime, setup: Setup, asked: Search
 ) -> WrongOperator | None:
-    ours, theirs = Trace(reference, setup.batch.kept, opens_composites=True), Trace(candidate.module, setup.batch.kept)
+    scope, kept = candidate.pairing.modules.get(asked.within, ""), setup.batch.kept
+    ours = Trace(reference, kept, asked.within if scope else "", opens_composites=True)
+    theirs = Trace(candidate.module, kept, scope)
     try:
         with sdpa_kernel(SDPBackend.MATH), ours:
             exact = replay()
@@ -32,7 +34,6 @@ def first_wrong_operator(
     if candidate.weight_map.rearranged:
         ours.also_has(candidate.weight_map.to_candidate(exact.gradients).values())
         theirs.also_has(run.gradients.values())
-    scope = candidate.pairing.modules.get(asked.within, "")
 
     def counts(value: Value) -> bool:
         return not scope or f"{value.scope}.".startswith(f"{scope}.")

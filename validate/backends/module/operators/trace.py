@@ -43,12 +43,14 @@ class Value:
 
 
 class Trace(TorchDispatchMode):
-    """`kept` are the positions that are no padding."""
+    """`kept` are the positions that are no padding. Only what is computed `within` that module is sketched."""
 
-    def __init__(self, module: nn.Module, kept: torch.Tensor | None, opens_composites: bool = False) -> None:
+    def __init__(
+        self, module: nn.Module, kept: torch.Tensor | None, within: str, opens_composites: bool = False
+    ) -> None:
         super().__init__()
         self.values: list[Value] = []
-        self.kept, self.opens_composites = kept, opens_composites
+        self.kept, self.within, self.opens_composites = kept, f"{within}.".lstrip("."), opens_composites
         self._modules = {id(part): name for name, part in module.named_modules()}
         self._weights = {id(held): name for name, held in tensors_of(module).items()}
         self._made = WeakIdKeyDictionary()  # by tensor: its value, and how often its memory had been written to then
@@ -67,20 +69,25 @@ class Trace(TorchDispatchMode):
                 value.is_a_result = True
             return func(*args, **kwargs)
         number = torch._C._autograd._get_sequence_nr() - 1  # Autograd has made this operator's node already.
-        step = Value(name.rstrip("_"), torch.Size(), None, list(map(self._value_of, given)), is_backward=bool(node))
+        step = Value(name.rstrip("_"), torch.Size(), None, [], is_backward=bool(node))
         step.forward = forward = self._by_node.get(node._sequence_nr()) if node else None
         step.line = where.line or (forward.line if forward else where.torchs_line)
         step.scope = forward.scope if forward else where.scope or ""
+        counts = f"{step.scope}.".startswith(self.within)
+        step.operands = [self._value_of(held, counts) for held in given]
         step.varies, step.has_own_code = any(one.varies for one in step.operands), bool(node and where.line)
         is_untracked = node is None and (name == "detach" or not torch.is_grad_enabled())
         step.cuts_gradient = is_untracked and any(held.requires_grad for held in given)
-        if self.opens_composites and name in _COMPOSITE and func in decomposition_table:
+        if counts and self.opens_composites and name in _COMPOSITE and func in decomposition_table:
             self._open(decomposition_table[func], args, kwargs)
         result = func(*args, **kwargs)
         for made in filter(_is_plain, tree_leaves(result)):
             value = replace(step, shape=made.shape)
             value.is_moved = bool(given) and (func.is_view or name in _MOVES) and made.numel() == given[0].numel()
-            if "empty" not in name and not (func.is_view and given and step.operands[0].sketch is None):
+            first = step.operands[0].sketch if given else None
+            if value.is_moved and first and self.kept is None and _in_order(made, given[0]):
+                value.sketch = first
+            elif counts and "empty" not in name and not (func.is_view and not first and made.numel() > _LARGEST_WEIGHT):
                 value.sketch = self._sketch(made)
             if node is None:
                 self._by_node.setdefault(number, value)
@@ -95,12 +102,12 @@ class Trace(TorchDispatchMode):
         """Values for the other side to pair with, which are no steps of this run."""
         self.values += [Value("", held.shape, self._sketch(held)) for held in tensors if _is_plain(held)]
 
-    def _value_of(self, tensor: torch.Tensor) -> Value:
+    def _value_of(self, tensor: torch.Tensor, counts: bool) -> Value:
         value, seen = self._made.get(tensor, (None, 0))
         if value is not None and not (later := self._writes.get(_storage(tensor), [])[seen:]):
             return value
         weight, sources = self._weights.get(id(tensor)), [value, *later] if value else []
-        sketch = None if value is None and tensor.numel() > _LARGEST_WEIGHT else self._sketch(tensor)
+        sketch = self._sketch(tensor) if counts and (value or tensor.numel() <= _LARGEST_WEIGHT) else None
         varies = any(one.varies for one in sources) if sources else tensor.is_floating_point()
         is_backward = any(one.is_backward for one in sources)
         return self._keep(
@@ -136,6 +143,10 @@ def _is_plain(value: Any) -> bool:
     if not isinstance(value, torch.Tensor) or value.is_nested or value.is_meta or value.is_quantized:
         return False
     return value.layout == torch.strided and value.numel() > 0
+
+
+def _in_order(made: torch.Tensor, given: torch.Tensor) -> bool:
+    return made.dtype == given.dtype and made.is_contiguous() and given.is_contiguous()
 
 
 def _storage(tensor: torch.Tensor) -> int:
