@@ -120,7 +120,9 @@ def test_a_module_that_computes_something_else_than_its_config_is_refused(dest, 
 @pytest.mark.parametrize("has_a_batch", [True, False])
 def test_a_model_that_zoo_can_not_run_still_gets_a_folder_whose_weights_are_judged(has_a_batch, monkeypatch):
     config = transformers.PatchTSTConfig(d_model=8, ffn_dim=8, num_hidden_layers=1, num_attention_heads=1)
-    model = transformers.PatchTSTModel(config) if has_a_batch else tiny("CLIPModel")
+    model = transformers.PatchTSTModel(config)
+    if not has_a_batch:
+        monkeypatch.setattr("zoo.tasks.media.images.Images.own_shape", lambda _: None)
     result = zoo.convert_checkpoint(model, "out/", dtype="fp16")
     assert "outputs" in not_observed(result) and "tensors" in result.checks[-1]
     monkeypatch.setattr(to_folder.cast, "cast", lambda weights, *_: weights.mapped(doubled))

@@ -56,8 +56,8 @@ def test_a_wrong_graph_fails_and_the_first_wrong_layer_is_named(layer, cli):
 def test_a_wrong_export_leaves_no_file(options, cli, monkeypatch):
     honest = graphs.export
 
-    def export(*arguments):
-        scale_weight((exported := honest(*arguments)).graph, "fc1.weight", 1.001)
+    def export(*arguments, **options):
+        scale_weight((exported := honest(*arguments, **options)).graph, "fc1.weight", 1.001)
         return exported
 
     monkeypatch.setattr(graphs, "export", export)

@@ -115,6 +115,21 @@ def test_a_detector_gets_targets_and_its_choice_of_boxes_is_followed():
     assert not judge(module, candidate=port, inputs=images, checks="inference").passed
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_returned_argmax_is_followed_only_at_a_tie(precision):
+    class Labelling(nn.Module):
+        def __init__(self, shift):
+            super().__init__()
+            self.net, self.shift = nets.seeded(nets.mlp), shift
+
+        def forward(self, x):
+            scores = self.net(x)
+            return (scores + self.shift * torch.tensor([1, 0, 0, 0])).argmax(-1)
+
+    judged = partial(judge, Labelling(0), inputs=nets.noise(512, 12), precision=precision, checks="inference")
+    assert judged(candidate=Labelling(0)).passed and not judged(candidate=Labelling(0.1)).passed
+
+
 class Dividing(nn.Linear):
     def forward(self, x, target, step):
         return functional.soft_margin_loss(super().forward(x + step // 0.3), target)

@@ -189,3 +189,8 @@ def test_a_fault_between_layers_shows_in_the_accumulated_error():
     report = judge(model := refactors.model(), candidate=Refactor(model, "scale"), checks="inference")
     errors = {layer.name: (layer.error, layer.accumulated) for layer in report.layers}
     assert max(own for own, _ in errors.values()) < 1e-6 and errors["1.norm1"][1] < 1e-6 < 1e-4 < errors["1.out"][1]
+
+
+def test_a_fault_that_the_residual_stream_thins_out_is_still_placed():
+    model = refactors.model(50, like_a_library=True)
+    assert judge(model, candidate=Refactor(model, "scale", (25,)), checks="inference").source == line_of("scale")

@@ -33,6 +33,7 @@ POOLS = {f"{kind}max_pool{rank}d": rank for kind in ("", "adaptive_") for rank i
 _SAME_DECISION = 0.1  # With a larger share of choices differing, it is another decision and not a flip.
 _NEAR_TIE = 1e-5
 _NEARBY = 12
+Sample = tuple[torch.Size, torch.Tensor]  # a shape, and a few of the values
 ANY = -1  # among a router's choices, for a token that does not count
 SLOPE = "slope"  # the kind of decision that says how much steeper the candidate is where an input is on a kink
 
@@ -75,7 +76,7 @@ class Recorder:
         self.scope = ""
         self.made: list[Decision] = []
         self.ties: Ties | None = None
-        self.samples: dict[str, torch.Tensor] = {}  # of what each module returned when it was first called
+        self.samples: dict[str, Sample] = {}  # of what each module returned when it was first called
 
     def decide(self, name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         for kink in kinks(name, args, kwargs):
@@ -137,6 +138,8 @@ class Replayer(Recorder):
 
     def _follow_ranks(self, ranking: Ranking) -> Any:
         chosen = self._counterpart(ranking.kind, ranking.choices, ranking.scores, ranking.distances, is_ranked=True)
+        if chosen is not None and chosen is not ranking.choices and ranking.may_be_the_answer and self.ties:
+            chosen = ranking.within(chosen, self.ties.margin)
         return ranking.result if chosen is None or chosen is ranking.choices else ranking.following(chosen)
 
     def _slopes_on_kinks(self, values: torch.Tensor, found: list[float]) -> torch.Tensor | None:

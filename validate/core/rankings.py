@@ -25,6 +25,14 @@ class Ranking:
     result: Any
     axis: int = 0
     is_sorted: bool = True
+    may_be_the_answer: bool = False  # as an argmax may, whose scores then get no other check
+
+    def within(self, theirs: torch.Tensor, margin: float) -> torch.Tensor:
+        """The other side's choices, in the rows where all lie this share of the largest score from a tie."""
+        largest = self.scores.detach().nan_to_num(0, 0, 0).abs().max()
+        return theirs.where(
+            (self.distances(theirs).abs() <= margin * largest).all(self.axis, keepdim=True), self.choices
+        )
 
     def distances(self, theirs: torch.Tensor) -> torch.Tensor:
         """Between the scores of each choice and of the other side's."""
@@ -81,7 +89,8 @@ def ranking_of(name: str, result: Any, args: Sequence[Any], kwargs: Mapping[str,
     if choices.is_floating_point():
         choices = getattr(scores.detach(), f"arg{name[1:]}")(axis, keepdim=True)
     choices = choices if choices.ndim == scores.ndim else choices.unsqueeze(axis)
-    return Ranking(ORDER if "sort" in name else TOP_K, choices, scores, result, axis, given.get("sorted", True))
+    kind = ORDER if "sort" in name else TOP_K
+    return Ranking(kind, choices, scores, result, axis, given.get("sorted", True), may_be_the_answer=name != TOP_K)
 
 
 def spread_of(values: torch.Tensor, is_ranked: bool = False) -> float:

@@ -31,6 +31,7 @@ class Layers:
 
 class Search(NamedTuple):
     tolerance: float  # within which two values are the same
+    rounding: float  # that honest arithmetic may reach
     is_backward: bool
     within: str = ""  # the module that is known to be wrong
     is_a_layer: bool = False

@@ -11,7 +11,7 @@ import torch
 from zoo.errors import BadInput, InternalError
 from zoo.models.batch import Batch
 from zoo.tasks.decoding import Decoder, Generated, NoCache
-from zoo.validate.core.decisions import Decision
+from zoo.validate.core.decisions import Decision, Sample
 from zoo.validate.core.objective import Objective
 from zoo.validate.core.optimizers import OptimizerSpec, OptimizerState
 from zoo.validate.core.report import LayerResult
@@ -69,7 +69,7 @@ class Observation:
     kept: torch.Tensor | None = None  # the positions that a torch encoder inside the model was told are no padding
     changed_inputs: list[str] = field(default_factory=list)
     draws: list[tuple[str, float | None]] = field(default_factory=list)  # with marks: each random operator and its rate
-    samples: Tensors = field(default_factory=dict)  # of a watched run: a few values of each module's output
+    samples: dict[str, Sample] = field(default_factory=dict)  # of a watched run: of each module's output
 
     def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         yield from (self.outputs | self.loss).items()

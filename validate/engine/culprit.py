@@ -8,6 +8,7 @@ from zoo.validate.core.metrics import module_of
 from zoo.validate.core.reference import Search, WrongOperator
 from zoo.validate.core.report import WHOLE_MODEL, Check, LayerResult
 from zoo.validate.measure.trial import Trial
+from zoo.validate.policy import limits
 from zoo.validate.policy.allowances import DERIVED
 
 _FORWARDS = ("outputs", "outputs by part", "loss", "decisions")
@@ -56,7 +57,7 @@ def in_a_layer(trial: Trial, layer: LayerResult) -> Culprit:
     of_values = layer.error > (layer.limit or 0.0)
     error, limit = (layer.error, layer.limit) if of_values else (layer.parameter_error, layer.parameter_limit)
     is_backward = not of_values or layer.tensor.startswith("gradient")
-    search = Search(_tolerance(error, limit), is_backward, layer.name.replace(WHOLE_MODEL, ""), is_a_layer=True)
+    search = Search(*_tolerances(error, limit), is_backward, layer.name.replace(WHOLE_MODEL, ""), is_a_layer=True)
     return Culprit(layer.name, _operator(trial, search), trial)
 
 
@@ -80,11 +81,11 @@ def _between_layers(trial: Trial, rows: Sequence[Check]) -> Culprit | None:
     ):  # Every layer is right: find the innermost block that is wrong.
         watch = runtime.watch(trial.setup, reference.blocks)
         blocks = trial.judge_calls(watch.calls if watch else [], with_buffers=False).results
-        limits = max(of_values, of_gradients / DERIVED.times), max(trial.bounds("layer gradients").least, of_gradients)
-        block = first_beyond(blocks, *limits)
+        least = max(of_values, of_gradients / DERIVED.times), max(trial.bounds("layer gradients").least, of_gradients)
+        block = first_beyond(blocks, *least)
     row = named.get("gradients" if is_backward else "outputs")
-    tolerance = _tolerance(row.error, row.limit) if row else of_values
-    operator = _operator(trial, Search(tolerance, is_backward, block.name if block else ""))
+    tolerances = _tolerances(row.error, row.limit) if row else _tolerances(None, of_values)
+    operator = _operator(trial, Search(*tolerances, is_backward, block.name if block else ""))
     name = block.name if block else None if trial.why_no_layers else WHOLE_MODEL
     if operator and (not block or runtime.lacks([operator.scope])):
         name = operator.scope or WHOLE_MODEL
@@ -96,7 +97,8 @@ def _operator(trial: Trial, search: Search) -> WrongOperator | None:
     return trial.case.reference.first_wrong_operator(trial.runtime, *setups, trial.following, search)
 
 
-def _tolerance(error: float | None, limit: float | None) -> float:
-    """Halfway, on a log scale, between honest rounding and the fault."""
-    limit = limit or 1e-5
-    return min(math.sqrt(max(error or 0.0, limit) * limit / DERIVED.times), DERIVED.times * limit, 0.1)
+def _tolerances(error: float | None, limit: float | None) -> tuple[float, float]:
+    """The first is halfway, on a log scale, between honest rounding and the fault."""
+    limit = limit or limits.of("outputs").least
+    rounding = limit / DERIVED.times
+    return min(math.sqrt(max(error or 0.0, limit) * rounding), DERIVED.times * limit, 0.1), rounding

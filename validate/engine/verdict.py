@@ -105,7 +105,8 @@ def _with_accumulated_errors(trial: Trial) -> list[LayerResult]:
     found, exact = dict(trial.watch.observation.samples if trial.watch else {}), trial.reference.samples
     for layer in trial.layers.results:
         if (name := layer.name.replace(WHOLE_MODEL, "")) in found and name in exact:
-            layer.accumulated = float(metrics.error_beside_masks(found.pop(name), exact[name]))
+            (shape, values), (wanted, exact_values) = found.pop(name), exact[name]
+            layer.accumulated = float(metrics.error_beside_masks(values, exact_values)) if shape == wanted else None
     return trial.layers.results
 
 

@@ -11,7 +11,7 @@ from zoo.validate.policy import limits
 WIDTH, HEIGHT = 900, 230
 LEFT, RIGHT, TOP, BOTTOM = 52, 790, 24, 200
 NAMES_HEIGHT = 120
-_LOWEST_DECADE, _MOST_NAMES, _LONGEST_NAME = -9, 48, 26
+_LOWEST_DECADE, _MOST_NAMES, _LONGEST_NAME = -9, 48, 24
 BY_POSITION = {"training": "cached decoding", "inference": "left padding", "gradient": "far positions"}  # by colour
 
 

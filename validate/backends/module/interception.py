@@ -17,7 +17,7 @@ from zoo.validate.backends.module import chance
 from zoo.validate.backends.module.chance import DROPOUTS
 from zoo.validate.backends.module.on_demand import grouped_product
 from zoo.validate.core import metrics
-from zoo.validate.core.decisions import Recorder, operator_name
+from zoo.validate.core.decisions import Recorder, Sample, operator_name
 from zoo.validate.core.rankings import OF_INFERENCE_TOO
 from zoo.validate.core.ties import DECIDING
 
@@ -134,12 +134,15 @@ def tracking_scope(modules: Mapping[str, nn.Module], recorder: Recorder) -> Iter
         yield
 
 
-def _sample_of(result: Any) -> torch.Tensor | None:
+def _sample_of(result: Any) -> Sample | None:
+    """With its axes sorted by size, since a port may have them in another order."""
     with torch._C.DisableTorchFunction():
         floats = (held for _, held in named_tensors("", result) if held.is_floating_point() and not held.is_nested)
         first = next(floats, None) if not torch.compiler.is_compiling() else None
-        is_plain = first is not None and first.layout == torch.strided and first.itemsize > 1
-        return metrics.sample(first, _SAMPLED) if first is not None and is_plain else None
+        if first is None or first.layout != torch.strided or first.itemsize == 1:
+            return None
+        ordered = first.detach().permute(sorted(range(first.ndim), key=first.size))
+        return ordered.shape, metrics.sample(ordered, _SAMPLED)
 
 
 @contextmanager

@@ -38,7 +38,7 @@ def first_wrong_operator(
     def counts(value: Value) -> bool:
         return not scope or f"{value.scope}.".startswith(f"{scope}.")
 
-    found = search.first_wrong(ours.values, theirs.values, asked.tolerance, asked.is_backward, counts)
+    found = search.first_wrong(ours.values, theirs.values, asked, counts)
     if found is None and asked.is_a_layer:  # Its fault is in its state, or shows only on other inputs.
         steps = (one for one in theirs.values if one.line and one.varies and not one.is_moved and counts(one))
         found = next(steps, None)

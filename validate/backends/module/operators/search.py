@@ -2,21 +2,27 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
+from itertools import islice
+from math import inf
 
 from zoo.validate.backends.module.operators.sketch import Pool
 from zoo.validate.backends.module.operators.trace import Value
+from zoo.validate.core.reference import Search
 
 _SCALINGS = ("mul", "div")
-_NOTHING = 1e-4
+_NOTHING, _RISE, _COMPARED = 1e-4, 5, 8
 
 
 class Side:
     """One run's values, against the other's."""
 
-    def __init__(self, values: Sequence[Value], others: Sequence[Value], tolerance: float) -> None:
-        self.values, self.tolerance = values, tolerance
+    def __init__(self, values: Sequence[Value], others: Sequence[Value], asked: Search) -> None:
+        self.values, self.tolerance, self.rounding = values, asked.tolerance, asked.rounding
         self.pool = Pool((one.sketch, one) for one in others if one.sketch)
-        self.is_paired = cache(lambda value: any(self.equals(value)))
+        self.distance = cache(self._distance)
+
+    def is_paired(self, value: Value) -> bool:
+        return self.distance(value) < inf
 
     def equals(self, value: Value) -> Iterable[Value]:
         return self.pool.same_as(value.sketch, self.tolerance) if value.sketch else ()
@@ -31,20 +37,34 @@ class Side:
         """A step that only one side takes is honest if what follows from it is paired."""
         own = [one for one in self.values if one.is_backward == backward]
         needed = _ancestors(one for one in own if one.is_a_result and not _cancels(_unmoved(one)))
-        telling = (one for one in own if one.varies and one.sketch and not one.sketch.is_constant)
-        right = _ancestors(filter(self.is_paired, telling))
+        right = self._vouched_for(own)
         made = (one for one in own if one.sketch and one.operator and not (one.is_moved or _cancels(one)))
         return [one for one in made if one in needed and one not in right and not self.is_paired(one)]
+
+    def _distance(self, value: Value) -> float:
+        alike = islice(self.equals(value), _COMPARED)
+        return min((value.sketch.apart(one.sketch) for one in alike if value.sketch and one.sketch), default=inf)
+
+    def _vouched_for(self, values: list[Value]) -> set[Value]:
+        """A residual stream can thin a fault out until it is paired. The sudden rise in its error tells that apart."""
+        before: dict[Value, float] = {}  # the error of the nearest paired values
+        vouching = []
+        for one in values:
+            before[one] = max((before.get(operand, 0.0) for operand in one.operands), default=0.0)
+            is_a_statistic = "norm" in one.operator and one.shape != one.operands[0].shape
+            if one.varies and one.sketch and not (one.sketch.is_constant or is_a_statistic) and self.is_paired(one):
+                vouching += one.operands * (self.distance(one) <= max(self.rounding, _RISE * before[one]))
+                before[one] = self.distance(one)
+        return _ancestors(vouching, lambda one: not (one.varies and self.is_paired(one)))
 
 
 def first_wrong(
     reference: Sequence[Value],
     candidate: Sequence[Value],
-    tolerance: float,
-    backward: bool,
+    asked: Search,
     counts: Callable[[Value], bool],
 ) -> Value | None:
-    ours, theirs = Side(reference, candidate, tolerance), Side(candidate, reference, tolerance)
+    ours, theirs, backward = Side(reference, candidate, asked), Side(candidate, reference, asked), asked.is_backward
     lost, wrong = ours.unpaired(backward), [one for one in theirs.unpaired(backward) if one.line and counts(one)]
     # Each side may build its masks and tables in its own way, so one counts only beside a namesake that differs.
     kinds = {(one.operator, one.shape) for one in lost if not one.varies}
@@ -118,12 +138,12 @@ def _in_order(value: Value, other: Value, tolerance: float) -> bool:
     return bool(value.sketch and other.sketch and value.sketch.distance(other.sketch) <= 2 * tolerance)
 
 
-def _ancestors(values: Iterable[Value]) -> set[Value]:
+def _ancestors(values: Iterable[Value], through: Callable[[Value], bool] = lambda _: True) -> set[Value]:
     """With the values themselves."""
     found: set[Value] = set()
     waiting = list(values)
     while waiting:
         if (value := waiting.pop()) not in found:
             found.add(value)
-            waiting += value.operands
+            waiting += value.operands * through(value)
     return found

@@ -42,16 +42,15 @@ class Sketch(NamedTuple):
     def distance(self, other: "Sketch") -> float:
         return float(np.linalg.norm(self.ordered * (self.norm / other.norm) - other.ordered))
 
-    def holds_the_same(self, other: "Sketch", tolerance: float) -> bool:
-        """The same values, in the same order or in another."""
-        if self.size != other.size or abs(self.norm / other.norm - 1) > tolerance:
-            return False
-        return self.is_a_multiple(other, tolerance)
+    def apart(self, other: "Sketch") -> float:
+        """In the same order, or else in any."""
+        return max(abs(self.norm / other.norm - 1), self.from_a_multiple(other))
 
-    def is_a_multiple(self, other: "Sketch", tolerance: float) -> bool:
-        if (apart := np.linalg.norm(self.ordered - other.ordered)) < _ANOTHER_LAYOUT:
-            return bool(apart <= tolerance)
-        return bool(np.abs(self.unordered - other.unordered).max() <= min(tolerance, _MOST_APART))
+    def from_a_multiple(self, other: "Sketch") -> float:
+        if (ordered := float(np.linalg.norm(self.ordered - other.ordered))) < _ANOTHER_LAYOUT:
+            return ordered
+        unordered = float(np.abs(self.unordered - other.unordered).max())
+        return unordered if unordered <= _MOST_APART else ordered
 
 
 class Pool(Generic[T]):
@@ -71,10 +70,10 @@ class Pool(Generic[T]):
         # What a norm gives has one norm, so this narrows them down.
         near = np.abs(self.sums[sketch.size][low:high] - sketch.unordered[0]) <= 4 * tolerance * sketch.size**0.25
         entries = (self.by_size[sketch.size][low + at] for at in near.nonzero()[0])
-        return (held for other, held in entries if sketch.holds_the_same(other, tolerance))
+        return (held for other, held in entries if sketch.apart(other) <= tolerance)
 
     def has_a_multiple(self, sketch: Sketch, tolerance: float) -> bool:
-        return any(sketch.is_a_multiple(other, tolerance) for other, _ in self.by_size.get(sketch.size, ()))
+        return any(sketch.from_a_multiple(other) <= tolerance for other, _ in self.by_size.get(sketch.size, ()))
 
 
 @lru_cache(64)
