@@ -6,6 +6,7 @@ from torchvision import models
 from strangers import Specimen
 
 _DETECTING = {"weights_backbone": None, "num_classes": 3, "min_size": 96, "max_size": 96}
+_FEW_BOXES = {"rpn_post_nms_top_n_test": 4, "rpn_post_nms_top_n_train": 4, "box_batch_size_per_image": 4}
 _SEGMENTING = {"weights_backbone": None, "num_classes": 3}
 _IMAGE = (3, 64, 64)
 _CLASSIFIERS = (
@@ -22,10 +23,10 @@ _MODELS = {
     **dict.fromkeys(
         ("lraspp_mobilenet_v3_large", "deeplabv3_mobilenet_v3_large", "fcn_resnet50"), (_SEGMENTING, _IMAGE)
     ),
-    "fasterrcnn_mobilenet_v3_large_320_fpn": (_DETECTING, (3, 96, 96)),
+    "fasterrcnn_mobilenet_v3_large_320_fpn": (_DETECTING | _FEW_BOXES, (3, 96, 96)),
     "ssdlite320_mobilenet_v3_large": (_SEGMENTING, (3, 96, 96)),
     **dict.fromkeys(("retinanet_resnet50_fpn", "fcos_resnet50_fpn"), (_DETECTING, (3, 96, 96))),
-    "maskrcnn_resnet50_fpn": (_DETECTING | {"rpn_post_nms_top_n_test": 8}, (3, 96, 96)),
+    "maskrcnn_resnet50_fpn": (_DETECTING | _FEW_BOXES, (3, 96, 96)),
     "mc3_18": ({}, (3, 4, 32, 32)),
     "raft_small": ({}, (3, 128, 128)),
 }

@@ -111,6 +111,10 @@ def test_a_detector_gets_targets_and_its_choice_of_boxes_is_followed():
     images = ([nets.noise(3, 48, 48).sigmoid()],)
     assert (report := judge(module, inputs=images, strict=True)).passed, report.summary
     port = copy.deepcopy(module)
+    port.score_thresh = 0.9
+    assert check(judge(port, inputs=images, checks="inference"), "inference.outputs").status == "not observed"
+    assert not judge(module, candidate=port, inputs=images, checks="inference").passed
+    port = copy.deepcopy(module)
     port.nms_thresh = 0.45
     assert not judge(module, candidate=port, inputs=images, checks="inference").passed
 

@@ -13,7 +13,11 @@ _CACHES = ("cache.", "past_key_values.")
 
 
 def check(trial: Trial) -> Iterator[Finding]:
-    if not trial.errors["outputs"]:
+    if not trial.errors["outputs"] and trial.reference.outputs.keys() & trial.run.outputs.keys():
+        yield Gap.of_check(
+            trial.stage, "outputs", "they are empty on this batch, as a detector's are that finds nothing"
+        )
+    elif not trial.errors["outputs"]:
         yield Fault(trial.stage, "outputs", "the model returns no tensor with a value in it")
     direct = trial.errors_of(trial.run, trial.baseline) if is_gpu(trial.runtime.device) and trial.baseline else {}
     for kind, errors in trial.errors.items():
