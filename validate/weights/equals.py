@@ -1,10 +1,11 @@
 """Values can't say which of several equal tensors is which, as with fresh norms or cloned layers. Gradients can."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from math import inf
+from typing import NamedTuple
 
 import torch
 
@@ -22,7 +23,20 @@ _SAMPLED = 64
 Slot = tuple[Match, int]  # and which of its parts
 
 
-def told_apart(matches: Sequence[Match], origins: Mapping[str, Origin], case: Case) -> list[Match]:
+class Step(NamedTuple):
+    results: Tensors  # gradients and buffers
+    order: dict[str, int]  # in which it first uses each tensor
+
+
+def steps_of(case: Case) -> tuple[Step, Step]:
+    """The candidate's and the reference's."""
+    theirs = _step(case.candidate.float_copy or case.candidate.runtime, case.candidate.weights, case)
+    return theirs, _step(case.reference.original, case.reference.weights, case)
+
+
+def told_apart(
+    matches: Sequence[Match], origins: Mapping[str, Origin], steps: Callable[[], tuple[Step, Step]]
+) -> list[Match]:
     """The matches, each with the one among equal origins whose gradient or statistics it shares."""
     classes: dict[Hashable, list[Origin]] = defaultdict(list)
     for origin in origins.values():
@@ -35,8 +49,7 @@ def told_apart(matches: Sequence[Match], origins: Mapping[str, Origin], case: Ca
                 slots[equals[part.origin][0], part.size, int(part.places.sum())].append((match, at))
     if not slots:
         return list(matches)
-    theirs, their_order = _in_a_step(case.candidate.float_copy or case.candidate.runtime, case.candidate.weights, case)
-    ours, our_order = _in_a_step(case.reference.original, case.reference.weights, case)
+    (theirs, their_order), (ours, our_order) = steps()
     parts = {match: list(match.form.parts) for match in matches}
     for (first, *_), alike in slots.items():
         alike.sort(key=lambda slot: their_order.get(slot[0].weight.name, inf))
@@ -47,14 +60,13 @@ def told_apart(matches: Sequence[Match], origins: Mapping[str, Origin], case: Ca
     return [replace(match, form=replace(match.form, parts=tuple(parts[match]))) for match in matches]
 
 
-def _in_a_step(runtime: Runtime, weights: Tensors, case: Case) -> tuple[Tensors, dict[str, int]]:
-    """Its gradients and buffers, and when it first uses each tensor."""
+def _step(runtime: Runtime, weights: Tensors, case: Case) -> Step:
     found: Tensors = {}
     with suppress(RunFailed):
         if not runtime.why_not("training"):
             run = runtime.run(replace(case.setup("training"), weights=weights, optimizer=None, freeze_norm=False))
             found = run.gradients | run.buffers
-    return found, {name: at for at, name in enumerate(runtime.order_of_use(Setup(case.batch, weights)))}
+    return Step(found, {name: at for at, name in enumerate(runtime.order_of_use(Setup(case.batch, weights)))})
 
 
 def _assigned(slots: list[Slot], members: list[Origin], theirs: Tensors, ours: Tensors) -> list[tuple[int, int]]:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 
 from zoo.validate.core.forms import Form, Part
 from zoo.validate.core.metrics import module_of
@@ -17,7 +17,7 @@ from zoo.validate.weights import rows
 from zoo.validate.weights.assignment import Match, Matcher, Step
 from zoo.validate.weights.counterparts import Counterparts
 from zoo.validate.weights.effects import Effects
-from zoo.validate.weights.equals import told_apart
+from zoo.validate.weights.equals import steps_of, told_apart
 
 
 def is_refactored(candidate: Subject, origins: Mapping[str, Origin]) -> bool:
@@ -32,13 +32,14 @@ class RefactorMatcher(Matcher):
     def __init__(self, theirs: Sequence[Weight], stored: dict[str, Origin], effects: Effects) -> None:
         super().__init__(theirs, stored, effects.survey)
         self.effects, self.rows = effects, rows.Rows(stored.values())
+        self.steps = cache(partial(steps_of, effects.case))
         self.matrices: dict[str, list[str]] = defaultdict(list)  # by the candidate's modules
         for weight in (weight for weight in theirs if weight.is_matrix):
             self.matrices[module_of(weight.name)].append(weight.name)
 
     def match_all(self) -> tuple[list[Match], list[Weight]]:
         matches, unpaired = super().match_all()
-        return told_apart(matches, self.stored, self.effects.case), unpaired
+        return told_apart(matches, self.stored, self.steps), unpaired
 
     def _steps(self, matrices: list[Weight], vectors: list[Weight]) -> list[Step]:
         stored_only, every = Counterparts(self.stored, list), self.counterparts
@@ -56,7 +57,9 @@ class RefactorMatcher(Matcher):
 
         by_value: list[Step] = [(matrices, self._by_value), (matrices, self._by_rows)]
         of_vectors: list[Step] = [(vectors, self._by_its_matrix), (vectors, self._by_value)]
-        fair = [(weights, if_fair(find)) for weights, find in [(self.theirs, self._by_name), *by_value, *of_vectors]]
+        of_constants: list[Step] = [(matrices, self._by_its_matrix), (matrices, self._by_its_gradient)]
+        steps = [(self.theirs, self._by_name), *by_value, *of_constants, *of_vectors, (vectors, self._by_rows)]
+        fair = [(weights, if_fair(find)) for weights, find in steps]
         last: list[Step] = [(matrices, self._by_shape), *of_vectors, (self.theirs, self._by_name)]
         return [*fair, (self.theirs, by_a_free_name), *reversed(by_value), *last]
 
@@ -64,6 +67,20 @@ class RefactorMatcher(Matcher):
         """Rows in another order are right only if the code takes them so, and only the batch can show that."""
         forms = self.rows.forms_of(weight)
         return self._best(weight, [form for form in forms if rows.keeps_order(form) or self._is_reached(form)])
+
+    def _by_its_gradient(self, weight: Weight) -> Match | None:
+        """A matrix that starts as zeros has no rows to go by, and its gradient has."""
+        if weight.values.any() or (gradient := self.steps()[0].results.get(weight.name)) is None:
+            return None
+        forms = self._rows_of_gradients.forms_of(replace(weight, values=gradient))
+        parts = [tuple(replace(part, origin=self.stored[part.origin.name]) for part in form.parts) for form in forms]
+        return self._best(weight, [replace(form, parts=own) for form, own in zip(forms, parts, strict=True)])
+
+    @cached_property
+    def _rows_of_gradients(self) -> rows.Rows:
+        gradients = self.steps()[1].results
+        zeros = (one for name, one in self.stored.items() if name in gradients and not one.values.any())
+        return rows.Rows(replace(one, values=gradients[one.name]) for one in zeros)
 
     def _by_its_matrix(self, weight: Weight) -> Match | None:
         siblings = (self.matches[name] for name in self.matrices[module_of(weight.name)] if name in self.matches)

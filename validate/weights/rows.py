@@ -23,6 +23,10 @@ def _by_last_axis(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.flatten(0, -2)
 
 
+def _as_a_row(vector: torch.Tensor) -> torch.Tensor:
+    return vector[None]
+
+
 def _turned(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.mT.flatten(0, -2)
 
@@ -43,7 +47,7 @@ class _Index(NamedTuple):
 
 class Rows:
     def __init__(self, origins: Iterable[Origin]) -> None:
-        self.origins = [one for one in origins if one.values.ndim > 1 and one.values.is_floating_point()]
+        self.origins = [one for one in origins if one.values.ndim and one.values.is_floating_point()]
         self._index = cache(self._indexed)
 
     def forms_of(self, weight: Weight) -> list[Form]:
@@ -123,7 +127,7 @@ def _as_a_column(vector: torch.Tensor) -> torch.Tensor:
 
 
 def _views(tensor: torch.Tensor) -> Sequence[View]:
-    return () if tensor.ndim < 2 else (_by_first_axis, _turned, _by_last_axis)[: tensor.ndim]
+    return (_as_a_row,) if tensor.ndim == 1 else (_by_first_axis, _turned, _by_last_axis)[: tensor.ndim]
 
 
 def _keys(heads: torch.Tensor) -> torch.Tensor:

@@ -54,7 +54,8 @@ def of_port(reference: Subject, port: nn.Module, request: Request) -> Subject:
     plain = qint8.unpacked(port) if packed else port
     if decoded:
         plain = torchao.with_values(port, {name: values for name, (values, _) in decoded.items()})
-    tensors, pairing = tensors_of(plain or port if decoded else port) | packed, Pairing.by_name(module, plain or port)
+    in_float = port if plain is None else plain
+    tensors, pairing = tensors_of(in_float if decoded else port) | packed, Pairing.by_name(module, in_float)
     stored = stored_in(tensors, standard.counterparts(tensors))
     stored = tuple(replace(one, encoding=decoded[one.name][1]) if one.name in decoded else one for one in stored)
     if packed or decoded:
@@ -65,7 +66,7 @@ def of_port(reference: Subject, port: nn.Module, request: Request) -> Subject:
     names = {own: name for name, own in pair_names(state, standard.extra_state).items()}
     subject = Subject(
         runtime,
-        starting_weights(plain or port),
+        starting_weights(in_float),
         stored,
         type(port).__name__,
         is_port=True,

@@ -32,7 +32,7 @@ def _paired(reference: nn.Module, candidate: nn.Module, by_name: dict[str, str],
     ours, theirs = dict(reference.named_modules()), dict(candidate.named_modules())
     needed, held = parameters_by_module(reference), held_by_module(candidate, tensors)
     whole = {name for name in ours if not list(ours[name].children())}
-    reordered = {module_of(own) for own, form in tensors.rearranged.items() if form.order is not None or form.parts[1:]}
+    reordered = set(map(module_of, tensors.rearranged))  # Such a layer may take its input in another layout too.
     fitting = {
         name: own
         for name, own in by_name.items()
