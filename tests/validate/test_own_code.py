@@ -134,6 +134,32 @@ def test_a_returned_argmax_is_followed_only_at_a_tie(precision):
     assert judged(candidate=Labelling(0)).passed and not judged(candidate=Labelling(0.1)).passed
 
 
+def test_a_parameter_that_the_forward_pass_sets():
+    class Centring(nn.Linear):
+        def __init__(self, share):
+            super().__init__(12, 12)
+            self.share, self.shift = share, nn.Parameter(torch.zeros(12))
+
+        def forward(self, x):
+            result = super().forward(x + self.shift * 1)
+            self.shift.data.sub_(x.mean(0) * self.share * self.training)
+            return result
+
+    def judged(ours, theirs):
+        return failed(judge(nets.seeded(Centring, ours), candidate=nets.seeded(Centring, theirs), inputs=X))
+
+    assert not judged(1, 1) and all("training.buffers" in judged(*pair) for pair in ((1, 0.99), (1, 0), (0, 1)))
+
+
+def test_a_sparse_input():
+    class Graph(nn.Linear):
+        def forward(self, x, edges):
+            return torch.sparse.mm(edges, super().forward(x))
+
+    module, edges = nets.seeded(Graph, 12, 4), torch.eye(8).roll(1, 0).to_sparse()
+    assert judge(module, candidate=copy.deepcopy(module), inputs=(X, edges)).passed
+
+
 class Dividing(nn.Linear):
     def forward(self, x, target, step):
         return functional.soft_margin_loss(super().forward(x + step // 0.3), target)

@@ -34,11 +34,12 @@ def end_to_end(
         if held.is_floating_point()
     )
     loss_floor = max(sizes, default=0.0) if reference.loss else 0.0
+    unset = {name: reference_start[name] for name in run.buffers if name in reference.gradients}  # parameters
     return {
         "outputs": outputs | {name: broken(why) for name, why in paired.why_missing.items() if name not in found},
         "loss": {name: metrics.error(run.loss.get(name), held, loss_floor) for name, held in reference.loss.items()},
         "gradients": gradients(run.gradients, reference.gradients, reference_start, {}),
-        "buffers": _buffer_errors(run.buffers, reference.buffers, start, reference_start),
+        "buffers": _buffer_errors(run.buffers, unset | reference.buffers, start, reference_start),
     }
 
 
@@ -57,7 +58,8 @@ def updates(run: Observation, setup: Setup) -> tuple[Errors, Errors]:
     of_updates: Errors = {}
     of_state: Errors = {}
     for name, after in run.updated.items():
-        before, gradient, state = setup.weights[name], run.gradients.get(name), setup.optimizer_state.get(name)
+        before = run.buffers.get(name, setup.weights[name])  # The forward pass may have set it.
+        gradient, state = run.gradients.get(name), setup.optimizer_state.get(name)
         if gradient is None or setup.optimizer is None:
             of_updates[name] = (
                 0.0 if metrics.same_bits(widened(after), widened(before)) else broken("it changed without a gradient")

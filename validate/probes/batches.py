@@ -101,7 +101,7 @@ def other_values(trial: Trial, batch: Batch) -> Batch:
     def changed(held: torch.Tensor) -> torch.Tensor:
         if _is_a_signal(held):
             return _jittered(held, 1.0, chance)
-        return held.roll((1, 1), (0, 1)) if held.ndim == 2 and len(held.unique()) > 2 else held
+        return held.roll((1, 1), (0, 1)) if held.ndim == 2 and batch.is_dense and len(held.unique()) > 2 else held
 
     return batch.with_tensors(map(changed, batch.tensors.values()))
 

@@ -19,7 +19,7 @@ from zoo.validate.weights.effects import Effects
 def on_other_batches(
     name: str, derive: Callable[[Trial], Iterable[tuple[str, Setup]]], trial: Trial
 ) -> Iterator[Finding]:
-    if trial.stage == "inference":
+    if trial.stage == "inference" and trial.setup.batch.is_dense:  # No other batch follows from a sparse one.
         runtime = trial.runtime
         yield from compared(
             trial, name, derive(trial) if runtime.can_repeat else runtime.saved_probes(name, trial.setup)

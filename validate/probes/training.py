@@ -25,7 +25,12 @@ def second_step(trial: Trial) -> Iterator[Finding]:
 
 
 def strided_step(trial: Trial) -> Iterator[Finding]:
-    if trial.stage == "training" and trial.runtime.sees_layouts and (batch := batches.strided(trial.setup.batch)):
+    if (
+        trial.stage == "training"
+        and trial.runtime.sees_layouts
+        and trial.setup.batch.is_dense
+        and (batch := batches.strided(trial.setup.batch))
+    ):
         yield from _as_before(trial, "strided step", "inputs in another layout", replace(trial.setup, batch=batch))
 
 

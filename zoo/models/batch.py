@@ -44,6 +44,10 @@ class Batch:
         return next((len(tensor) for tensor in self.tensors.values() if tensor.ndim), 0)
 
     @property
+    def is_dense(self) -> bool:
+        return all(tensor.layout == torch.strided for tensor in self.tensors.values())
+
+    @property
     def shape(self) -> str:
         return ";".join(",".join(map(str, tensor.shape)) for tensor in self.tensors.values())
 

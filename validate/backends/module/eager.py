@@ -338,7 +338,7 @@ class EagerRuntime(Runtime):
             name: (self.pairing.modules[name], layer) for name, layer in self._hookable().items() if name in layers
         }
         with self._blamed(capture.calls, recorder), self.prepared(setup, sparing=True):
-            self._draws = []
+            self._draws, start = [], self.stepper.starting_values(setup)
             if setup.earlier:
                 self._call_before(setup, setup.earlier, recorder)
             leaves = self.workarounds.placed(setup.batch, self.device, self.channels_last)
@@ -362,7 +362,7 @@ class EagerRuntime(Runtime):
             if setup.earlier and not setup.objective:
                 given = zip(leaves.tensors.items(), batch.tensors.values(), strict=False)
                 changed = [name for (name, before), after in given if not metrics.same_bits(kept(before), kept(after))]
-                seen = replace(seen, buffers=self._buffers(), changed_inputs=changed)
+                seen = replace(seen, buffers=self._buffers(start), changed_inputs=changed)
             if setup.objective:
                 with Gathering(self.device) if setup.objective.custom else nullcontext():
                     loss = setup.objective(result, batch.labels, setup.batch.kept)
@@ -371,7 +371,7 @@ class EagerRuntime(Runtime):
                 gradients = self.stepper.gradients(setup, loss, scale, capture, sources)
                 if recorder:
                     self.stepper.watched = WeakValueDictionary(gradients)
-                seen = replace(seen, loss={} if loss is None else {"loss": kept(loss)}, buffers=self._buffers())
+                seen = replace(seen, loss={} if loss is None else {"loss": kept(loss)}, buffers=self._buffers(start))
                 seen = replace(seen, gradients=self.weight_map.to_reference(gradients))
                 seen = self.stepper.updated(seen, setup, self.weight_map)
         return Watch(seen, capture.calls, channels_last=capture.channels_last)
@@ -387,8 +387,10 @@ class EagerRuntime(Runtime):
             backward(loss)
             self.module.zero_grad()
 
-    def _buffers(self) -> Tensors:
-        return self.weight_map.to_reference(all_kept(dict(self.module.named_buffers())))
+    def _buffers(self, start: Tensors) -> Tensors:
+        """With the parameters that the forward pass has set."""
+        found = all_kept(dict(self.module.named_buffers())) | self.stepper.changed_since(start)
+        return self.weight_map.to_reference(found)
 
     def _showing_progress(self, setup: Setup, recorder: Recorder | None) -> AbstractContextManager[None]:
         """A hook can switch a fused path off, so a plain run gets none unless its weights are widened on demand."""

@@ -9,6 +9,7 @@ from torch import nn
 
 from zoo.models.stored import is_large
 from zoo.validate.backends.module.capture import Capture, backward
+from zoo.validate.backends.module.state import is_library_code
 from zoo.validate.backends.module.stock import OptimizerFactory
 from zoo.validate.core import metrics
 from zoo.validate.core.optimizers import step_from
@@ -27,6 +28,17 @@ class Stepper:
         if setup.optimizer is None or not trained:
             return None
         return self.make_optimizer(self.module) if self.make_optimizer else setup.optimizer.build(trained)
+
+    def starting_values(self, setup: Setup) -> Tensors:
+        """Of the parameters that a forward pass might set, as one that initializes itself from its first batch does."""
+        may_set = setup.objective is not None and not is_library_code(self.module)
+        parameters = self.module.named_parameters() if may_set else ()
+        return {name: held.detach().clone() for name, held in parameters if not is_large(held)}
+
+    def changed_since(self, start: Tensors) -> Tensors:
+        now = dict(self.module.named_parameters())
+        changed = (name for name in start.keys() & now.keys() if not metrics.same_bits(now[name].data, start[name]))
+        return {name: kept(now[name]) for name in sorted(changed)}
 
     def gradients(
         self, setup: Setup, loss: torch.Tensor | None, scale: float, capture: Capture, inputs: Tensors

@@ -35,7 +35,8 @@ class Workarounds:
     def differentiable(self, batch: Batch) -> list[str]:
         """A float input with infinities is a mask."""
         floats = {name: held for name, held in batch.tensors.items() if held.is_floating_point() or held.is_complex()}
-        return [name for name, held in floats.items() if name not in self.constant_inputs and is_finite(held)]
+        dense = (name for name, held in floats.items() if held.layout == torch.strided and is_finite(held))
+        return [name for name in dense if name not in self.constant_inputs]
 
     def alternatives(self, setup: Setup, device: torch.device, on_demand: bool = False) -> list["Workarounds"]:
         """What to try once the module has raised an exception."""

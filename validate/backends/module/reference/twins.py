@@ -281,7 +281,8 @@ def _wide(tensor: torch.Tensor) -> torch.Tensor:
     wide = (
         torch.promote_types(tensor.dtype, torch.float64) if tensor.is_floating_point() or tensor.is_complex() else None
     )
-    return tensor.to(dtype=wide, copy=True, memory_format=torch.contiguous_format)
+    layout = torch.contiguous_format if tensor.layout == torch.strided else torch.preserve_format
+    return tensor.to(dtype=wide, copy=True, memory_format=layout)
 
 
 def _error_where_finite(
