@@ -94,3 +94,20 @@ def seeded(factory, *args, seed=0, **kwargs):
 
 def noise(*shape, seed=0):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+
+
+class Lookup(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = nn.Embedding(300, 16), nn.Linear(16, 8)
+
+    def forward(self, ids):
+        return self.head(self.table(ids))
+
+
+class InOrder(nn.Linear):
+    def forward(self, x):
+        total = self.bias.expand(len(x), -1)
+        for column, row in zip(x.T, self.weight.T, strict=True):
+            total = total + column[:, None] * row
+        return total

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from llama_programs import needs_the_llama_extra
-from model_folders import edit_json, save_repo, tiny
+from model_folders import edit_json, save_repo
 
 import zoo
 from zoo.converters.folder import compressed_tensors

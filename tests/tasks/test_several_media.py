@@ -111,6 +111,9 @@ def test_a_component_validates_and_exports(name):
 def test_a_components_config_is_judged_and_its_class_must_be_the_librarys():
     component("vae")
     shutil.copytree("component", "copy")
+    Path("component/model_index.json").write_text(
+        '{"unet": ["diffusers", "UNet2DModel"]}'
+    )  # as early pipelines have it
     assert judge("./component", candidate="copy", checks="inference").passed
     model_folders.edit_json("copy/config.json", scaling_factor=0.5)
     assert failed(judge("./component", candidate="copy", checks="inference")) == ["weights.settings"]

@@ -164,21 +164,12 @@ def rescaled_and_rounded(faulty):
     return judge(nets.seeded(nets.mlp), high(equalized(), faulty, 1.05).half())
 
 
-class Lookup(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.table, self.head = nn.Embedding(300, 16), nn.Linear(16, 8)
-
-    def forward(self, ids):
-        return self.head(self.table(ids))
-
-
 @case("made up for")
 def table_turned(faulty):
-    port, turn = nets.seeded(Lookup), torch.linalg.qr(nets.noise(16, 16))[0]
+    port, turn = nets.seeded(nets.Lookup), torch.linalg.qr(nets.noise(16, 16))[0]
     port.table.weight.data, port.head.weight.data = port.table.weight.data @ turn, port.head.weight.data @ turn
     port.table.weight.data[[250, 260]] = port.table.weight.data[[260, 250] if faulty else [250, 260]]
-    return judge(nets.seeded(Lookup), port, torch.arange(64).view(8, 8))
+    return judge(nets.seeded(nets.Lookup), port, torch.arange(64).view(8, 8))
 
 
 @case("folded")
@@ -196,14 +187,6 @@ def ill_conditioned(faulty):
     return judge(module := losing_digits(3000), high(module, faulty))
 
 
-class InOrder(nn.Linear):
-    def forward(self, x):
-        total = self.bias.expand(len(x), -1)
-        for column, row in zip(x.T, self.weight.T, strict=True):
-            total = total + column[:, None] * row
-        return total
-
-
 @case("long sums")
 def head_over_a_vocabulary(faulty):
     module = nets.seeded(lambda: nn.Sequential(nn.Linear(12, 16), nn.Tanh(), nn.Linear(16, 30_000)))
@@ -218,7 +201,7 @@ def summed_in_order(faulty):
     module = nets.seeded(nn.Linear, 8192, 4)
     module.weight.data[:] = 0.1 + nets.noise(4, 1) / 100
     port = high(module, faulty, 1.001)
-    port.__class__ = InOrder
+    port.__class__ = nets.InOrder
     return judge(module, port, 1 + nets.noise(2, 1).expand(2, 8192) / 10)
 
 

@@ -44,20 +44,12 @@ def test_a_long_sum_in_one_accumulator_is_honest_and_hides_no_fault():
     assert not judge(candidate=port).passed
 
 
-class InOrder(nn.Linear):
-    def forward(self, x):
-        total = self.bias.expand(len(x), -1)
-        for column, row in zip(x.T, self.weight.T, strict=True):
-            total = total + column[:, None] * row
-        return total
-
-
 @pytest.mark.parametrize("as_convolution", [False, True])
 def test_a_port_may_sum_a_long_product_in_order(as_convolution):
     terms, layer = 8192, nets.seeded(nn.Linear, 8192, 4)
     layer.weight.data[:] = 0.1 + nets.noise(4, 1) / 100
     inputs, port = 1 + nets.noise(2, 1).expand(2, terms) / 10, copy.deepcopy(layer)
-    port.__class__ = InOrder
+    port.__class__ = nets.InOrder
     if as_convolution:
         layer.forward = lambda x: functional.conv1d(x[..., None], layer.weight[..., None], layer.bias)[..., 0]
     report = zoo.validate_model(layer, candidate=port, inputs=inputs, checks="inference", device="cpu")

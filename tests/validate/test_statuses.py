@@ -126,15 +126,6 @@ def test_a_half_constant_in_a_graph_explains_only_its_own_rounding(high):
     assert judge(Shifted(*mlp()), candidate="shifted.onnx").passed == (high == 1)
 
 
-class Lookup(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.table, self.head = nn.Embedding(300, 16), nn.Linear(16, 8)
-
-    def forward(self, ids):
-        return self.head(self.table(ids))
-
-
 DAMAGE = {
     None: lambda rows: rows,
     "noise": lambda rows: nets.noise(*rows.shape),
@@ -146,7 +137,7 @@ DAMAGE = {
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("moved", ["one factor", "by column", "reordered"])
 def test_a_moved_factor_explains_only_the_rows_that_it_fits(moved, damage):
-    port = nets.seeded(Lookup)
+    port = nets.seeded(nets.Lookup)
     turn = {
         "one factor": 2 * torch.eye(16),
         "by column": nets.noise(16).exp().diag(),
@@ -157,7 +148,7 @@ def test_a_moved_factor_explains_only_the_rows_that_it_fits(moved, damage):
         port.head.weight.data @ turn[moved].inverse().T,
     )
     port.table.weight.data[280:] = DAMAGE[damage](port.table.weight.data[280:])
-    report = judge(nets.seeded(Lookup), candidate=port, inputs=IDS, checks="inference")
+    report = judge(nets.seeded(nets.Lookup), candidate=port, inputs=IDS, checks="inference")
     assert (report.passed, report.culprit) == ((False, "table") if damage else (True, None)), report.summary
 
 

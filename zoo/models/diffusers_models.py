@@ -24,6 +24,14 @@ def settings_in(folder: Path) -> dict[str, Any]:
         return dict(json.loads((folder / "config.json").read_bytes()))
 
 
+def weights_in(folder: Path) -> Path:
+    """The file that diffusers takes. An early pipeline has its index beside its one component's weights."""
+    names = (
+        f"diffusion_pytorch_model.{kind}{index}" for kind in ("safetensors", "bin") for index in (".index.json", "")
+    )
+    return next((path for name in names if (path := folder / name).is_file()), folder)
+
+
 def construct(folder: Path, arguments: Mapping[str, Any]) -> Any:
     try:
         import diffusers

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from zoo.download import urls
 from zoo.errors import BadInput
-from zoo.models import registry
+from zoo.models import diffusers_models, registry
 from zoo.models.records import HubFile, ModelRecord, Preprocessing
 
 
@@ -26,7 +26,9 @@ def is_cached(record: ModelRecord) -> bool:
 
 
 def pull(record: ModelRecord) -> Path:
-    if record.library in ("hf", "diffusers") and Path(record.architecture).is_dir():
+    if record.library == "diffusers":
+        return diffusers_models.weights_in(Path(record.architecture))
+    if record.library == "hf" and Path(record.architecture).is_dir():
         return Path(record.architecture)
     if isinstance(record.weights, HubFile):
         from zoo.download import hub

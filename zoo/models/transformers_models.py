@@ -156,6 +156,8 @@ def _class_and_config(record: ModelRecord, arguments: Mapping[str, Any]) -> tupl
         class_name = (settings.get("architectures") or [""])[0]
     if "architecture" in settings and "pretrained_cfg" in settings:
         raise BadInput(f"{record.name} is a timm model: use timm:{record.architecture.rpartition('/')[2]}")
+    if "_class_name" in settings and "model_type" not in settings:
+        raise BadInput(f"{record.name} is a diffusers model: download it, and give the folder of one component.")
     if "quantization_config" in settings:
         raise BadInput(f"{record.name} is already quantized by another library. Use its float original.")
     with quiet(), blaming(f"can't build {record.name}"):

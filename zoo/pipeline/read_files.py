@@ -38,6 +38,7 @@ def _of_model(name: str, is_pulled: bool) -> Iterator[Path]:
     is_a_folder = record.library in ("hf", "diffusers") and Path(record.architecture).is_dir()
     if is_a_folder or (is_pulled and pretrained.is_cached(record)):
         yield from _of_path(pretrained.pull(record))
+        yield from companions_in(Path(record.architecture)).files.values() if record.library == "diffusers" else ()
 
 
 def _of_path(path: Path) -> Iterator[Path]:

@@ -17,6 +17,7 @@ from zoo.tasks.media.images import Images, Picture
 from zoo.tasks.media.text import Text, shipped_sentences
 
 _SIDE = 224  # of a shipped photograph. Some processors make a token of every few pixels.
+_TILING = ("do_image_splitting", "crop_to_patches")
 _LONGEST_LINE, _GRID = 4096, 4
 
 
@@ -66,8 +67,11 @@ class IllustratedText(Medium):
         images = images if kind == "data" else [image.resize((_SIDE, _SIDE)) for image in images]
         marks = (getattr(self.processor, name, None) for name in ("boi_token", "image_token"))
         texts = [f"{mark}{sample.line}" for mark in [next(filter(None, marks), "")] for sample in samples]
+        # Some would enlarge a photograph and cut it into many tiles, which takes minutes in float64.
+        whole = {name: False for name in _TILING if kind != "data" and hasattr(self.processor.image_processor, name)}
         with blaming(f"the processor of {self.model.record.name} fails"):
-            encoded = self.processor(images=[[one] for one in images], text=texts, padding=True, return_tensors="pt")
+            given = [[one] for one in images]
+            encoded = self.processor(images=given, text=texts, padding=True, return_tensors="pt", **whole)
         return self.of_encoded(encoded, kind)
 
     def own_shape(self) -> tuple[int, ...]:
