@@ -89,6 +89,8 @@ def _shrunk(settings, with_widths):
                 for at, old in enumerate(kept)
                 if (one := value.get(old) or value.get(str(old)))
             }
+        if key == "image_size" and isinstance(value, list | tuple) and "patch_size" not in settings:
+            return [min(side, 64) for side in value]
         if key == "mrope_section" and with_widths:
             return [4, 2, 2]
         if value is None and key in _UNSET and with_widths:

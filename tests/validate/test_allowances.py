@@ -281,6 +281,16 @@ def large_angles_in_a_layer(faulty):
     return judge(module, port, X, probe="none")
 
 
+def test_the_arithmetic_of_a_mask_makes_no_layer_ill_conditioned():
+    class Masking(nn.Module):
+        def forward(self, x):
+            return (x + (1 - (x > -1).to(x)) * -1e9).softmax(-1)
+
+    port = copy.deepcopy(module := nn.Sequential(Masking()))
+    port[0].register_forward_hook(lambda _, inputs, output: output * 1.0001)
+    assert "layers" in [row.name for row in judge(module, port).failed_checks]
+
+
 @case("ill-conditioned outputs")
 def cancelling_inference(faulty):
     return judge(module := losing_digits(1e5), high(module, faulty))

@@ -24,6 +24,7 @@ from zoo.validate.policy import limits
 from zoo.validate.policy.allowances import TIED_OUTPUTS
 
 _SENSITIVE_SHARE = 0.02  # of a ceiling
+_BEYOND_THE_BASELINE = 10
 FAINT = "output for a faint or loud input"
 Distance = Callable[[Observation, Observation], Size]  # of a run from one that stands for the reference
 Evidences = dict[Evidence, Size | Callable[[], Size]]
@@ -211,10 +212,14 @@ class Trial:
         def baseline() -> Size:
             return size(self.baseline_errors.get(kind, {}))
 
+        def disturbed() -> Size:
+            """A disturbance may also tip a decision, so float32 itself must lose about as much somewhere."""
+            most = _BEYOND_THE_BASELINE * metrics.worst(self.baseline_errors.get(kind, {}))
+            runs = [self.errors_of(run, self.reference, self.weights)[kind] for run in self.disturbed]
+            return {name: min(max(run.get(name, 0.0) for run in runs), most) for name in (runs or [{}])[0]}
+
         found[Evidence.BASELINE] = baseline() if self.is_its_own_baseline or is_gpu(self.runtime.device) else baseline
-        found[Evidence.DISTURBED] = lambda: _largest(
-            self.errors_of(run, self.reference, self.weights)[kind] for run in self.disturbed
-        )
+        found[Evidence.DISTURBED] = disturbed
         found[Evidence.ROUNDING] = self.case.meaning.rounding_error
         return found
 

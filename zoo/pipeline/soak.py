@@ -13,6 +13,7 @@ from zoo.checkpoints.checkpoint import listing
 from zoo.errors import BadInput, blaming
 from zoo.models.batch import Batch, named_outputs
 from zoo.models.build import build
+from zoo.models.losses import loss_of
 from zoo.options import BatchOptions, ValidateOptions
 from zoo.plain import human_size, parse_size
 from zoo.progress import progress
@@ -100,7 +101,7 @@ class _Training:
         spared = min(dataset.size // 5, _MOST_HELD_OUT)
         self.held_out, self.trained_on = order[:spared], order[spared:]
         self.size = min(batches.batch_size or BATCH_SIZE, len(self.trained_on))
-        self.objective = Objective(labelled_only=True)
+        self.objective = Objective(loss_of(asked.loss), labelled_only=True)
 
     def run(self, spec: OptimizerSpec, report: SoakReport, limit: int | None) -> None:
         trained = {name: weight for name, weight in self.module.named_parameters() if weight.requires_grad}

@@ -37,4 +37,5 @@ class Disturbing(TorchDispatchMode):
             return value
         fraction, exponent = torch.frexp(value * self.shift)
         rounded = torch.ldexp(fraction.mul_(steps).round_().div_(steps * self.shift), exponent)
-        return rounded.where(rounded.isfinite(), value)
+        # Whole numbers and halves are exact in every type. A mask's 1 - 1 must stay 0, or its fill value would show.
+        return rounded.where(rounded.isfinite() & (value % 0.5 != 0), value)

@@ -257,7 +257,7 @@ class Twins:
         layer = self.module.get_submodule(call.layer)
         sources |= {self.names[id(held)]: held for held in layer.parameters() if with_weights and held.requires_grad}
         buffers = [(held, held.clone()) for held in layer.buffers()]
-        found = self._outputs(call, inputs, Replayer([], self.flip))
+        found = self._outputs(call, inputs, Replayer([] if shifts else call.decisions, self.flip, only_ties=True))
         if sources and (ends := [name for name in call.incoming if name in found and found[name].requires_grad]):
             outputs, incoming = [found[name] for name in ends], [_wide(call.incoming[name]) for name in ends]
             gradients = torch.autograd.grad(outputs, list(sources.values()), incoming, materialize_grads=True)
