@@ -163,9 +163,18 @@ class Tracer:
                 result = strategy()(self.plain, (tensors,), {}, dynamic_shapes=(dynamic,))
             if result.exported_program is not None:
                 self._strategies = [strategy]  # Only traces of one kind can be compared.
-                return result.exported_program
+                return _without_idle_squeezes(result.exported_program)
             errors.append(result.exception or RuntimeError("torch.export gave no graph"))
         raise errors[0]
+
+
+def _without_idle_squeezes(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
+    """torch leaves an axis alone that is not 1, and the exporter would write a Squeeze that ONNX refuses."""
+    for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.squeeze.dim):
+        given: Any = node.args[0]
+        if given.meta["val"].ndim == node.meta["val"].ndim:
+            node.target, node.args = torch.ops.aten.alias.default, (given,)
+    return program
 
 
 @contextmanager

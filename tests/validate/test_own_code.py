@@ -261,7 +261,7 @@ class TimeFirst(nn.Module):
         self.mix = nn.Linear(5, 2)
 
     def forward(self, sample):
-        return {"sample": self.mix(sample.T)}
+        return {"sample": self.mix(sample.T).squeeze(1)}
 
 
 @pytest.mark.parametrize("make", [TimeFirst, nn.Softplus])

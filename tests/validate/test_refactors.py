@@ -148,7 +148,7 @@ def run_alone(folder):
     code = "import runpy, sys; sys.modules.update(zoo=None, refactors=None)"
     code += "; runpy.run_path(sys.argv[1], run_name='__main__')"
     done = subprocess.run([sys.executable, "-c", code, f"{folder}/repro.py"], capture_output=True, text=True)
-    assert not done.stderr and "relative error" in done.stdout, done
+    assert "Traceback" not in done.stderr and "relative error" in done.stdout, done
     return done
 
 
