@@ -33,7 +33,7 @@ def most_positions(config: Any) -> int | None:
     config = config.get_text_config() if hasattr(config, "vision_config") else config
     stated = getattr(config, "max_position_embeddings", None) or 0
     is_offset = re.search("roberta|camembert|longformer|mpnet|xmod", getattr(config, "model_type", ""))
-    return stated - 2 * bool(is_offset) if stated > 0 else None
+    return int(stated) - 2 * bool(is_offset) if stated > 0 else None
 
 
 def shipped_sentences() -> list[str]:
