@@ -170,6 +170,14 @@ def test_inputs_that_cannot_have_a_gradient():
     assert report.passed and check(report, "training.gradients").compared == 3
 
 
+def test_a_target_whose_gradient_is_not_finite_in_the_reference_either():
+    class Rooting(nn.Sequential):
+        def forward(self, x, target):
+            return super().forward(x) - target.sqrt()
+
+    assert judge(Rooting(nets.seeded(nets.mlp)), inputs=(X, X[:, :4].relu())).passed
+
+
 def test_a_layer_under_no_grad_is_no_false_alarm_unless_only_the_port_has_it_so():
     class Choosing(nn.Module):
         def __init__(self, tracked):

@@ -120,7 +120,15 @@ def gradients(found: Tensors, reference: Tensors, weights: Tensors, allowances: 
     errors = {}
     for name, exact in reference.items():
         floor = floors[module_of(name)] if name in weights else 0.0
-        errors[name] = metrics.error(found.get(name), exact, floor, allowances.get(name))
+        given = found.get(name)
+        if (
+            name.startswith("input:")
+            and given is not None
+            and given.shape == exact.shape
+            and not metrics.is_finite(exact)
+        ):
+            given, exact = given[exact.isfinite()], exact[exact.isfinite()]  # A target may have none there.
+        errors[name] = metrics.error(given, exact, floor, allowances.get(name))
     for name, gradient in found.items():
         if name in weights and name not in reference and gradient.any():
             errors[name] = broken("the reference has no such gradient")
