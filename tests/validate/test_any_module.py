@@ -163,6 +163,11 @@ def test_a_run_that_compared_nothing_fails(result):
     assert not zoo.validate_model(Function(lambda self, x: result), inputs=ROWS, device="cpu").passed
 
 
+def test_a_layer_that_got_no_rows_compared_nothing():
+    module = Function(lambda self, x: self.a(x[:0]), a=seeded(nn.Linear, 6, 3))
+    assert not zoo.validate_model(module, inputs=ROWS, device="cpu").passed
+
+
 def test_a_model_that_gives_nan_fails_against_itself():
     module = seeded(nets.mlp)
     module.fc2.bias.data[0] = torch.nan

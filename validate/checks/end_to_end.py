@@ -13,7 +13,8 @@ _CACHES = ("cache.", "past_key_values.")
 
 
 def check(trial: Trial) -> Iterator[Finding]:
-    if not trial.errors["outputs"] and trial.reference.outputs.keys() & trial.run.outputs.keys():
+    are_empty = not trial.errors["outputs"] and trial.reference.outputs.keys() & trial.run.outputs.keys()
+    if are_empty and trial.layers.results and not trial.why_no_layers:  # with no layers either, nothing is compared
         yield Gap.of_check(
             trial.stage, "outputs", "they are empty on this batch, as a detector's are that finds nothing"
         )

@@ -93,6 +93,8 @@ class Twins:
         if not errors:
             self.unjudged.append(call.layer)
             return []
+        if not any(error or outputs[name].numel() for name, error in errors.items()):
+            return []  # Both are empty, so nothing was compared.
         self.decided += replayer.made
         parameter_errors: dict[str, float] = {}
         if self.stage == "training" and all(map(math.isfinite, errors.values())):
