@@ -57,7 +57,7 @@ class WeightMap:
         return self._each_kind(state, self.to_reference, lambda own: self.origins(own) or {own + _OWN})
 
     def state_to_candidate(self, state: State) -> State:
-        return self._each_kind(state, self.to_candidate, lambda name: self._holders(name))
+        return self._each_kind(state, self.to_candidate, self._holders)
 
     def _each_kind(self, state: State, move: Callable[[Tensors], Tensors], names: Callable[[str], set[str]]) -> State:
         """A count of steps belongs to each part."""

@@ -17,6 +17,11 @@ class Pairing:
     tensors: WeightMap = field(default_factory=WeightMap)
     sides: tuple[nn.Module, nn.Module] | None = None  # the reference and the candidate, until the weights are mapped
 
+    @property
+    def in_the_reference(self) -> dict[str, str]:
+        """The reverse of `modules`."""
+        return {own: name for name, own in self.modules.items()}
+
     @classmethod
     def by_name(cls, reference: nn.Module, candidate: nn.Module) -> "Pairing":
         names = pair_names(dict(candidate.named_modules()), dict(reference.named_modules()))

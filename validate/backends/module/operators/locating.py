@@ -44,7 +44,7 @@ def first_wrong_operator(
         found = next(steps, None)
     if found is None or found.line is None:
         return None
-    names = {own: name for name, own in candidate.pairing.modules.items()}
+    names = candidate.pairing.in_the_reference
     weights = list(dict.fromkeys(search.weights_before(found, theirs.values)))[:_MOST_WEIGHTS]
     text = ""
     with suppress(SyntaxError, UnicodeError):

@@ -92,9 +92,9 @@ class Trace(TorchDispatchMode):
             if node is None:
                 self._by_node.setdefault(number, value)
             if func._schema.is_mutable and any(made is held for held in given):
-                self._writes.setdefault(_storage(made), []).append(value)
+                self._writes.setdefault(storage_of(made), []).append(value)
             elif not (func.is_view or name == "_unsafe_view"):
-                self._writes.pop(_storage(made), None)  # Its memory may have been another's.
+                self._writes.pop(storage_of(made), None)  # Its memory may have been another's.
             self._keep(made, value)
         return result
 
@@ -104,7 +104,7 @@ class Trace(TorchDispatchMode):
 
     def _value_of(self, tensor: torch.Tensor, counts: bool) -> Value:
         value, seen = self._made.get(tensor, (None, 0))
-        if value is not None and not (later := self._writes.get(_storage(tensor), [])[seen:]):
+        if value is not None and not (later := self._writes.get(storage_of(tensor), [])[seen:]):
             return value
         weight, sources = self._weights.get(id(tensor)), [value, *later] if value else []
         sketch = self._sketch(tensor) if counts and (value or tensor.numel() <= _LARGEST_WEIGHT) else None
@@ -115,7 +115,7 @@ class Trace(TorchDispatchMode):
         )
 
     def _keep(self, tensor: torch.Tensor, value: Value) -> Value:
-        self._made[tensor] = value, len(self._writes.get(_storage(tensor), ()))
+        self._made[tensor] = value, len(self._writes.get(storage_of(tensor), ()))
         self.values.append(value)
         return value
 
@@ -149,5 +149,5 @@ def _in_order(made: torch.Tensor, given: torch.Tensor) -> bool:
     return made.dtype == given.dtype and made.is_contiguous() and given.is_contiguous()
 
 
-def _storage(tensor: torch.Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
+def storage_of(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata) if tensor.layout == torch.strided else id(tensor)

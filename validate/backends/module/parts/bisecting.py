@@ -29,7 +29,7 @@ def first_failing(graph: EagerRuntime, setup: Setup, limit: float, is_backward: 
         calls = calls_of(eager, setup, list(_parts(graph.module.get_submodule(scope), scope)))
         failing = (name for name in calls if fails(name, setup_for(calls[name][0], setup)))
         if (inner := next(failing, None)) is None:
-            return {own: name for name, own in graph.pairing.modules.items()}.get(scope, scope) or WHOLE_MODEL
+            return graph.pairing.in_the_reference.get(scope, scope) or WHOLE_MODEL
         scope = inner
 
 

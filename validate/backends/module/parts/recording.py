@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from zoo.errors import BadInput
 from zoo.models.batch import named_outputs
 from zoo.validate.backends.module.eager import EagerRuntime
+from zoo.validate.backends.module.operators.trace import storage_of
 from zoo.validate.backends.module.state import tensors_of
 from zoo.validate.core.runtime import Setup, Tensors
 
@@ -90,13 +91,13 @@ class _Recording(TorchDispatchMode):
             # Batch norm updates its statistics, and its schema does not say so.
             changed = operands[:1] if func._schema.is_mutable else operands[3:] * ("batch_norm" in func.__name__)
             call = f"{target} = {'' if func.namespace == 'aten' else 'torch.ops.'}{func}({', '.join(texts)})"
-            self.steps.append(_Step(call, set(names), reads, set(map(_storage, changed))))
+            self.steps.append(_Step(call, set(names), reads, set(map(storage_of, changed))))
         return result
 
     def program(self, result: torch.Tensor | None) -> Program:
         """Without the steps that the result does not need."""
         last = "None" if result is None else self._text(result)
-        storages = {name: _storage(held) for name, held in self.variables.values()}
+        storages = {name: storage_of(held) for name, held in self.variables.values()}
         needed, lines = {last}, [f"return {last}"]
         for step in reversed(self.steps):
             if step.makes & needed or step.writes & {storages.get(name) for name in needed}:
@@ -127,7 +128,3 @@ class _Recording(TorchDispatchMode):
         if value is None or type(value) in (bool, int, float, complex, str):
             return ascii(value)
         raise BadInput(f"an operator takes a {type(value).__name__}, which a script can't hold")
-
-
-def _storage(tensor: torch.Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata) if tensor.layout == torch.strided else id(tensor)

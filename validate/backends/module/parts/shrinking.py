@@ -52,7 +52,7 @@ def smallest(
 
 def _blocks_around(scope: str, reference: EagerRuntime, candidate: EagerRuntime) -> Iterator[tuple[str, str, bool]]:
     """From the inside out: the candidate's name, the reference's, and whether they are a pair beyond their weights."""
-    paired = {own: name for name, own in candidate.pairing.modules.items()}
+    paired = candidate.pairing.in_the_reference
     by_weights = {held: name for name, held in parameters_by_module(reference.module).items() if held}
     held = held_by_module(candidate.module, candidate.weight_map)
     while True:
