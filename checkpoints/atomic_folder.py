@@ -68,12 +68,14 @@ def _strangers(dest: Path) -> list[str]:
     """The files that are not the model's, and stay. Other folders, which may be of any size, are refused."""
     index = in_any_case(dest, model_files.MODULES)
     modules = model_files.module_folders(index) if index.is_file() else []
+    graphs = [f"{model_files.GRAPHS}/{path.name}" for path in dest.glob(f"{model_files.GRAPHS}/*")]
+    has_its_graphs = bool(model_files.main_weights(graphs)) and not model_files.main_weights(os.listdir(dest))
     folders: list[str] = []
     files: list[str] = []
     for path in sorted(dest.iterdir()):
         if not path.is_dir() or path.is_symlink():
             files.append(path.name)
-        elif path.name in (*modules, model_files.TEMPLATES):
+        elif path.name in (*modules, model_files.TEMPLATES, *[model_files.GRAPHS] * has_its_graphs):
             for inner in sorted(path.iterdir()):
                 (folders if inner.is_dir() else files).append(f"{path.name}/{inner.name}")
         else:

@@ -10,7 +10,7 @@ from zoo.errors import blaming
 
 CONFIG, GENERATION_CONFIG, MODULES = "config.json", "generation_config.json", "modules.json"
 WEIGHTS = "model.safetensors"
-TEMPLATES = "additional_chat_templates"
+TEMPLATES, GRAPHS = "additional_chat_templates", "onnx"  # folders
 _SETTINGS = (
     *(CONFIG, GENERATION_CONFIG, MODULES, *configs.QUANTIZER_FILES, "config_sentence_transformers.json"),
     *(f"{kind}_config.json" for kind in ("preprocessor", "processor", "video_preprocessor", "audio_tokenizer")),
@@ -31,8 +31,11 @@ _STOCK_WEIGHTS = re.compile(
 _COPIES = (
     r"model\.safetensors(\.index\.json)?",
     r"pytorch_model\.bin(\.index\.json)?",
-    r"model\.onnx",
-    r"(encoder_model|decoder_model(_merged)?|decoder_with_past_model)\.onnx",
+    *(
+        rf"{place}{graphs}\.onnx"
+        for place in ("", f"{GRAPHS}/")
+        for graphs in ("model", "(encoder_model|decoder_model(_merged)?|decoder_with_past_model)")
+    ),
 )
 _OTHER_COPIES = re.compile(r"tf_model\.h5|flax_model\.msgpack|rust_model\.ot|consolidated.*\.safetensors")
 

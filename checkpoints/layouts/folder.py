@@ -7,6 +7,7 @@ from pathlib import Path
 
 from zoo.checkpoints.checkpoint import listing
 from zoo.checkpoints.formats import shards
+from zoo.checkpoints.huggingface import model_files
 from zoo.checkpoints.io.paths import in_any_case, inside
 from zoo.checkpoints.io.regions import FileRegion
 from zoo.checkpoints.layouts import table
@@ -52,6 +53,7 @@ def checkpoint_in(folder: Path) -> Path:
         found = [path for path in found if path in indexes or _may_hold_weights(path)]
     # With nothing readable, opening the file that should have been the weights says what is wrong with it.
     found = found or [path for path in formats if path.suffix.lower() in WEIGHT_SUFFIXES][:1] or _inner_layout(folder)
+    found = found or [path for path in [folder / model_files.GRAPHS / "model.onnx"] if path.is_file()]
     if not found:
         inner = listing(_folders_with_weights(folder, ()), 12)
         raise NoCheckpoint(f"{folder} holds no checkpoint" + (f" of its own. Name one of {inner}" if inner else ""))

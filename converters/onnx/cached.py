@@ -1,10 +1,12 @@
 """Exports for generation: one graph reads a prompt and decodes, with a cache that starts empty."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
+import onnx
 import onnx_ir
 import torch
 from torch import nn
@@ -92,7 +94,9 @@ class _Example:
 
 
 def export_encoder(module: nn.Module, source: Batch, opset: int | None, axes: Axes) -> Export:
-    return export(_Encoder(module), source, opset, axes, wrappers=_WRAPPERS)
+    exported = export(_Encoder(module), source, opset, axes, wrappers=_WRAPPERS)
+    _with_optimums_axes(exported.graph)
+    return exported
 
 
 def export_decoder(module: nn.Module, source: Batch | None, opset: int | None) -> Export:
@@ -111,7 +115,7 @@ def export_decoder(module: nn.Module, source: Batch | None, opset: int | None) -
             at = ", ".join(f"{name} {size}" for name, size in sizes.items())
             raise CheckFailed(f"the model runs other code at {at} than when it was traced, so no graph was written")
     _name_output_axes(model)
-    return Export(finished(model, _WRAPPERS), example.axes)
+    return Export(_with_optimums_axes(finished(model, _WRAPPERS)), example.axes)
 
 
 def _example(module: nn.Module, source: Batch | None) -> _Example:
@@ -157,3 +161,13 @@ def _name_output_axes(model: onnx_ir.Model) -> None:
         if str(output.name).startswith(_PRESENT) and output.shape is not None:
             length = "encoder_sequence" if ".encoder." in str(output.name) else "total_sequence"
             output.shape = onnx_ir.Shape(["batch", output.shape[1], length, output.shape[3]])
+
+
+def _with_optimums_axes(model: onnx.ModelProto) -> onnx.ModelProto:
+    """transformers.js finds the batch of an empty cache by its axis's name."""
+    for item in (*model.graph.input, *model.graph.output, *model.graph.value_info):
+        for size in (size for size in item.type.tensor_type.shape.dim if size.dim_param):
+            size.dim_param = re.sub(
+                r"sequence\b", "sequence_length", re.sub(r"\bbatch\b", "batch_size", size.dim_param)
+            )
+    return model

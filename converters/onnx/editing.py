@@ -6,12 +6,15 @@ from typing import Any
 import onnx
 
 
-def users_of(graph: onnx.GraphProto) -> dict[str, list[tuple[onnx.NodeProto, int]]]:
+def users_of(graph: onnx.GraphProto, within_bodies: bool = False) -> dict[str, list[tuple[onnx.NodeProto, int]]]:
     """For each value: the nodes that take it, and as which input."""
     users: dict[str, list[tuple[onnx.NodeProto, int]]] = {}
     for node in graph.node:
         for position, name in enumerate(node.input):
             users.setdefault(name, []).append((node, position))
+        for body in (item.g for item in node.attribute if within_bodies and item.type == item.GRAPH):
+            for name, uses in users_of(body, within_bodies).items():
+                users.setdefault(name, []).extend(uses)
     return users
 
 

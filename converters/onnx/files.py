@@ -1,11 +1,12 @@
 """Writes a graph, and past protobuf's limit its side file, so that a kill leaves the earlier pair or the new one."""
 
+import os
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import onnx
-import xxhash
 
 from zoo.checkpoints import notes, replacing
 from zoo.checkpoints.io import atomic
@@ -17,10 +18,10 @@ _PAGE = 4096
 
 
 def write(graph: onnx.ModelProto, path: Path) -> list[Path]:
-    """The graph's file comes first. A side file's name carries its digest, so it never replaces one in use."""
+    """The graph's file comes first. Its side file has the one name that Optimum and transformers.js fetch."""
     files = [path]
     if sum(len(tensor.raw_data) for tensor in graph.graph.initializer) > SIDE_FILE_PAST:
-        files.append(_move_weights_out(graph, path))
+        files.append(_move_weights_out(graph, path.with_name(f"{path.name}_data")))
     path.write_bytes(graph.SerializeToString(deterministic=True))
     return files
 
@@ -39,20 +40,33 @@ def save(
     with atomic.staging(dest) as folder:
         names = [path.name for path in write(graph, folder / dest.name)]
         approve(folder / dest.name)
+        if names[1:] and dest.with_name(names[1]) in replacing.own_parts([dest]):
+            _publish_under_another_name(graph, folder, dest, force)
+            force = True
         return replacing.publish(folder, names, [dest], force)
 
 
-def _move_weights_out(graph: onnx.ModelProto, path: Path) -> Path:
-    unnamed, digest, places = path.with_name(path.name + ".data"), xxhash.xxh3_64(), []
-    with open(unnamed, "wb") as file:
+def _publish_under_another_name(graph: onnx.ModelProto, folder: Path, dest: Path, force: bool) -> None:
+    """The earlier graph needs the side file's name until a whole new pair has taken its place."""
+    (interim := folder / "interim").mkdir()
+    name, side, copy = f"{dest.name}.{os.urandom(4).hex()}.data", folder / f"{dest.name}_data", onnx.ModelProto()
+    try:
+        os.link(side, interim / name)
+    except OSError:  # Some file systems have no links.
+        shutil.copyfile(side, interim / name)
+    copy.CopyFrom(graph)
+    for entry in (entry for tensor in copy.graph.initializer for entry in tensor.external_data):
+        entry.value = name if entry.key == "location" else entry.value
+    (interim / dest.name).write_bytes(copy.SerializeToString(deterministic=True))
+    replacing.publish(interim, [dest.name, name], [dest], force)
+
+
+def _move_weights_out(graph: onnx.ModelProto, side: Path) -> Path:
+    with open(side, "wb") as file:
         for tensor in graph.graph.initializer:
             if len(data := tensor.raw_data) > _INLINE_UP_TO:
                 file.write(bytes(-file.tell() % _PAGE))
-                places.append((tensor, file.tell(), len(data)))
+                onnx.external_data_helper.set_external_data(tensor, side.name, file.tell(), len(data))
+                tensor.ClearField("raw_data")
                 file.write(data)
-                digest.update(data)
-    side = unnamed.rename(path.with_name(f"{path.name}.{digest.hexdigest()[:8]}.data"))
-    for tensor, offset, length in places:
-        onnx.external_data_helper.set_external_data(tensor, side.name, offset, length)
-        tensor.ClearField("raw_data")
     return side

@@ -21,6 +21,10 @@ class Product(NamedTuple):
     outputs_first: bool
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.stored.dims)[:: 1 if self.outputs_first else -1]
+
+    @property
     def matrix(self) -> np.ndarray:
         """As [outputs, inputs]."""
         values = numpy_helper.to_array(self.stored)
@@ -61,7 +65,7 @@ def replace_products(model: onnx.ModelProto, packed: Mapping[str, tuple[Product,
     nodes = [new for node in graph.node for new in instead.get(node.output[0], [node])]
     needed = {name for node in nodes for name in node.input} | {item.name for item in graph.output}
     replace_items(graph.node, [node for node in nodes if node.op_type != "Transpose" or node.output[0] in needed])
-    unused = uses.keys() - users_of(graph).keys()
+    unused = uses.keys() - users_of(graph, within_bodies=True).keys()
     for field in (graph.initializer, graph.input, graph.value_info):
         for at in reversed([at for at, item in enumerate(field) if item.name in unused]):
             del field[at]

@@ -42,7 +42,7 @@ def with_int8_weights(graph: onnx.ModelProto, keep_float: Sequence[str]) -> dict
     if next(item.version for item in graph.opset_import if item.domain in ("", "ai.onnx")) < 13:
         raise BadInput("scales for each channel need a graph of opset 13 or later")
     spared = spared_nodes(graph, keep_float)
-    users = users_of(graph.graph)
+    users = users_of(graph.graph, within_bodies=True)
     ratios, nodes = {}, []
     for stored in list(graph.graph.initializer):
         name, uses = stored.name, users.get(stored.name, [])
@@ -89,11 +89,13 @@ def with_dynamic_int8(graph: onnx.ModelProto, keep_float: Sequence[str], by_toke
                 weight_type=QuantType.QInt8,
                 nodes_to_exclude=[name + ending for name in spared for ending in ("", "_MatMul")],
                 use_external_data_format=True,
+                extra_options={"EnableSubgraph": True},
             )
         finally:
             logging.disable(level)
         quantized = onnx.load(result)
-    if not any(node.op_type in ("MatMulInteger", "DynamicQuantizeLSTM") for node in quantized.graph.node):
+    nodes = (node for uses in users_of(quantized.graph, within_bodies=True).values() for node, _ in uses)
+    if not any(node.op_type in ("MatMulInteger", "DynamicQuantizeLSTM") for node in nodes):
         raise BadInput("there is nothing to quantize: the graph has no linear or LSTM layer left. Try int8-static.")
     return quantized
 

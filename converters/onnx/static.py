@@ -5,7 +5,6 @@ computes it, and as the nodes quantized so far do, so that every layer is fitted
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import onnx
@@ -32,21 +31,21 @@ _SEVEN_BITS, _SAFE_ZERO_POINT = 63, 64
 
 def quantize_static(
     model: onnx.ModelProto,
-    samples: Mapping[str, np.ndarray],
+    feeds: Sequence[Mapping[str, np.ndarray]],
     keep_float: Sequence[str],
     reduce_range: bool,
     are_typical: bool,
 ) -> None:
     """Changes the graph in place. Samples are typical if they are the user's, and so like those that it will get."""
     with blaming("the graph can't be calibrated"), torch.no_grad():
-        _Quantizer(model, samples, keep_float, _SEVEN_BITS if reduce_range else 127, are_typical).run()
+        _Quantizer(model, feeds, keep_float, _SEVEN_BITS if reduce_range else 127, are_typical).run()
 
 
 class _Quantizer:
     def __init__(
         self,
         model: onnx.ModelProto,
-        samples: Mapping[str, np.ndarray],
+        feeds: Sequence[Mapping[str, np.ndarray]],
         keep_float: Sequence[str],
         largest: int,
         are_typical: bool,
@@ -55,10 +54,10 @@ class _Quantizer:
         self.plan = make_plan(self.graph, spared_nodes(model, keep_float))
         if not self.plan.weighted:
             raise BadInput("there is nothing to quantize: the graph has no convolution or linear layer left")
-        self.stepper = Stepper(model)
+        self.stepper = Stepper(model, feeds)
         self.constants = self.stepper.constants
-        self.exact: dict[str, Any] = dict(samples)
-        self.actual: dict[str, Any] = dict(samples)
+        self.exact = self.stepper.given()
+        self.actual = dict(self.exact)
         self.ranges: dict[str, Range] = {}
         self.nodes: list[onnx.NodeProto] = []
 

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import onnx
 import onnxruntime
 import torch
@@ -47,12 +48,23 @@ class Kernels:
         return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
 
 
+def has_bodies(model: onnx.ModelProto) -> bool:
+    return any(item.type == item.GRAPH for node in model.graph.node for item in node.attribute)
+
+
 class Stepper:
-    def __init__(self, model: onnx.ModelProto) -> None:
-        if any(item.type == item.GRAPH for node in model.graph.node for item in node.attribute):
+    """A graph of a fixed batch size has several `feeds`. Each value then holds all their results, end to end."""
+
+    def __init__(self, model: onnx.ModelProto, feeds: Sequence[Mapping[str, np.ndarray]]) -> None:
+        if has_bodies(model):
             raise BadInput("int8-static can't calibrate a graph with branches or loops. Try int8-dynamic.")
-        self.model, self._kernels = model, Kernels(model)
+        self.model, self._kernels, self._feeds = model, Kernels(model), feeds
         self.constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+        self._made = {*feeds[0], *(name for node in model.graph.node for name in node.output)}
+        self._scalars: set[str] = set()
+
+    def given(self) -> Values:
+        return {name: self._joined(name, [feed[name] for feed in self._feeds]) for name in self._feeds[0]}
 
     def walk(self, label: str, *tables: Values) -> Iterator[onnx.NodeProto]:
         """A copy of each node. Values leave the tables after their last use."""
@@ -68,7 +80,25 @@ class Stepper:
 
     def compute(self, node: onnx.NodeProto, values: Mapping[str, Any]) -> Values:
         operands = [(values[name] if name in values else self.constants[name]) if name else None for name in node.input]
-        return {name: array for name, array in zip(node.output, self._kernels.run(node, operands), strict=True) if name}
+        is_a_layer = node.op_type in ("Conv", "Gemm", "MatMul") and self._made.isdisjoint(node.input[1:])
+        if is_a_layer or len(self._feeds) == 1:
+            return {
+                name: held for name, held in zip(node.output, self._kernels.run(node, operands), strict=True) if name
+            }
+        columns = [self._apart(name, held) for name, held in zip(node.input, operands, strict=True)]
+        runs = [self._kernels.run(node, [column[at] for column in columns]) for at in range(len(self._feeds))]
+        return {name: self._joined(name, [run[at] for run in runs]) for at, name in enumerate(node.output) if name}
+
+    def _joined(self, name: str, parts: list[Any]) -> Any:
+        if len(parts) == 1:
+            return parts[0]
+        self._scalars.update([name] * (not parts[0].ndim))
+        return np.concatenate(parts) if parts[0].ndim else np.stack(parts)
+
+    def _apart(self, name: str, held: Any) -> list[Any]:
+        if not name or name not in self._made:
+            return [held] * len(self._feeds)
+        return [part.reshape(()) if name in self._scalars else part for part in np.split(held, len(self._feeds))]
 
 
 def _declared(name: str, value: Any) -> onnx.ValueInfoProto:

@@ -1,7 +1,5 @@
 """Runs a float32 graph on samples a node at a time, and notes what float16 would do to each value and node."""
 
-import itertools
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +8,11 @@ import numpy as np
 import onnx
 import onnx_ir
 import torch
-from onnx_ir import Graph, Node, Value
+from onnx_ir import Node, Value
 
 from zoo.converters.onnx.stepping import Kernels
+from zoo.models.onnx.graph import bodies_of, reads
+from zoo.models.onnx.walking import Values, Walker
 from zoo.progress import progress
 
 Feed = Mapping[str, np.ndarray]
@@ -42,8 +42,10 @@ class Span:
             self.faintest_run = min(self.faintest_run, largest)
 
 
-class Survey:
+class Survey(Walker):
     def __init__(self, model: onnx_ir.Model, source: onnx.ModelProto, feeds: Sequence[Feed]) -> None:
+        stored = (value for body in model.graphs() for value in body.initializers.values())
+        super().__init__({value: value.const_value.numpy() for value in stored if value.const_value is not None})
         self.spans: dict[Value, Span] = {}  # of each float32 value that was seen
         self.seen: set[Node] = set()
         self.cancelling: set[Node] = set()  # those that need more digits of their operands than float16 has
@@ -51,12 +53,13 @@ class Survey:
         self._kernels, self._opset = Kernels(source), model.opset_imports[""]
         with progress("finding what float16 can't hold", len(feeds)) as advance:
             for feed in feeds:
-                self._walk(model.graph, {}, [feed[str(value.name)] for value in model.graph.inputs])
+                given = {value: feed[str(value.name)] for value in model.graph.inputs if value not in self.constants}
+                self.walk(list(model.graph), model.graph.outputs, self.scope(given))
                 advance(1)
 
     def operands(self, node: Node) -> dict[int, Value]:
         """The float32 inputs that may be float16, by position."""
-        if node.domain:
+        if node.domain or not onnx.defs.has(node.op_type):
             return {}
         formal = onnx.defs.get_schema(node.op_type, self._opset).inputs
         return {
@@ -65,54 +68,33 @@ class Survey:
             if value is not None and value in self.spans and "tensor(float16)" in formal[min(at, len(formal) - 1)].types
         }
 
-    def _walk(self, graph: Graph, outer: Mapping[Value, Any], given: Sequence[Any]) -> list[Any]:
-        values, uses = dict(outer), Counter(value for node in graph.all_nodes() for value in node.inputs)
-        uses.update(graph.outputs)
+    def step(self, node: Node, values: Values) -> None:
+        for value in (value for value in node.inputs if value is not None and not value.producer()):
+            self._note(value, values[value])
+        if node.op_type == "Scan":  # Its body stays as it is.
+            values.update(
+                zip(node.outputs, self.compute(node, [one and values[one] for one in node.inputs], values), strict=True)
+            )
+        else:
+            super().step(node, values)
+        for value in node.outputs:
+            self._note(value, values.get(value))
+        self.seen.add(node)
 
-        def note(value: Value, array: Any) -> None:
-            values[value] = array
-            is_new = value not in self.spans or constant_of(value) is None
-            if is_new and isinstance(array, np.ndarray) and array.dtype == np.float32:
-                self.spans.setdefault(value, Span()).add(array)
-
-        def read(value: Value | None) -> Any:
-            if value is not None and value not in values:
-                note(value, constant_of(value).numpy())  # type: ignore[union-attr]
-            return None if value is None else values[value]
-
-        for value, array in zip(graph.inputs, given, strict=True):
-            note(value, array)
-        for node in (node for node in graph if constant_of(node.outputs[0]) is None):
-            operands = list(map(read, node.inputs))
-            for value, array in zip(node.outputs, self._run(node, operands, values, read), strict=True):
-                note(value, array)
-            self.seen.add(node)
-            uses.subtract(node.inputs)
-            for done in (value for value in (*node.inputs, *node.outputs) if value is not None and not uses[value]):
-                values.pop(done, None)
-        return list(map(read, graph.outputs))
-
-    def _run(self, node: Node, operands: list[Any], values: Mapping[Value, Any], read: Callable[[Value], Any]) -> Any:
-        bodies = {name: item.as_graph() for name, item in node.attributes.items() if item.type == item.type.GRAPH}
-        if node.op_type == "If":
-            return self._walk(bodies["then_branch" if operands[0] else "else_branch"], values, [])
-        if node.op_type == "Loop":
-            self._loop(bodies["body"], values, *operands)
-        inner = [each for body in bodies.values() for each in body.all_nodes()]
-        own = {*bodies.values(), *(each.graph for each in inner)}
-        captured = {str(one.name): read(one) for each in inner for one in each.inputs if one and one.graph not in own}
+    def compute(self, node: Node, operands: list[Any], values: Values) -> Sequence[Any]:
+        if (constant := constant_of(node.outputs[0])) is not None:
+            return [constant.numpy()]
+        captured = (value for value in reads(node) if value not in node.inputs or _is_read_inside(value, node))
         proto = onnx_ir.serde.serialize_node(node)
-        results = self._kernels.run(proto, operands, captured)
-        if not bodies:
+        results = self._kernels.run(proto, operands, {str(value.name): values[value] for value in captured})
+        if not bodies_of(node):
             self._try_rounded(node, operands, results[0], lambda rounded: self._kernels.run(proto, rounded)[0])
         return results
 
-    def _loop(self, body: Graph, values: Mapping[Value, Any], most: Any, goes_on: Any, *state: Any) -> None:
-        carried = [np.array(True) if goes_on is None else goes_on, *state]
-        for step in itertools.count() if most is None else range(most.item()):
-            if goes_on is not None and not carried[0]:
-                return
-            carried = self._walk(body, values, [np.array(step), *carried])[: len(carried)]
+    def _note(self, value: Value, array: Any) -> None:
+        is_new = value not in self.spans or constant_of(value) is None
+        if is_new and isinstance(array, np.ndarray) and array.dtype == np.float32:
+            self.spans.setdefault(value, Span()).add(array)
 
     def _try_rounded(self, node: Node, operands: list[Any], exact: Any, run: Callable[[list[Any]], Any]) -> None:
         """Comparisons and ranks are left out: they differ at any near tie."""
@@ -128,6 +110,10 @@ class Survey:
 
         if node not in self.cancelling and differs(_rounded):
             (self.cancelling if differs(_shortened) else self.flushing).add(node)
+
+
+def _is_read_inside(value: Value, node: Node) -> bool:
+    return any(value in reads(inner) for body in bodies_of(node).values() for inner in body)
 
 
 def constant_of(value: Value) -> onnx_ir.TensorProtocol | None:

@@ -16,7 +16,7 @@ _FEWEST_VALUES = 4096  # A smaller table saves nothing.
 
 def quantize_tables(graph: onnx.GraphProto, spared: Collection[str]) -> None:
     """Changes the graph in place. The names are those of ONNX Runtime's own quantizer."""
-    users, first, instead = users_of(graph), [], {}
+    users, every, first, instead = users_of(graph), users_of(graph, within_bodies=True), [], {}
     for stored in list(graph.initializer):
         name, uses = stored.name, users.get(stored.name, [])
         lookups = [
@@ -39,7 +39,7 @@ def quantize_tables(graph: onnx.GraphProto, spared: Collection[str]) -> None:
                 helper.make_node("Gather", [scales, node.input[1]], [factors], f"{node.name}/scales"),
                 *_decoded(rows, factors, node.output[0], node.name),
             ]
-        if len(lookups) < len(uses):  # A tied head. ONNX Runtime works this out once, as it loads the graph.
+        if len(lookups) < len(every[name]):  # A tied head. ONNX Runtime works this out once, as it loads the graph.
             first += _decoded(codes, scales, name, name)
     replace_items(graph.node, [*first, *(new for node in graph.node for new in instead.get(node.output[0], [node]))])
 

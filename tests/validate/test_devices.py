@@ -4,7 +4,7 @@ import torch
 from support import check, factory, run_zoo
 
 import zoo
-from zoo.validate.backends.onnx.session import refuse_cpu_fallback
+from zoo.validate.backends.onnx.providers import Provider
 from zoo.validate.devices import accelerators
 from zoo.validate.devices import flags as torch_flags
 
@@ -42,8 +42,9 @@ def test_only_shape_arithmetic_may_stay_on_the_cpu():
     def node(name, size):
         return {"args": {"provider": "CPUExecutionProvider", "op_name": name, "output_size": str(size)}}
 
+    on_a_card = Provider("CUDAExecutionProvider", torch.device("cuda", 0))
     with pytest.raises(zoo.Unavailable, match="run Conv on the CPU"):
-        refuse_cpu_fallback([node("Gather", 8), node("Conv", 4096)])
+        on_a_card.left_to_others([node("Gather", 8), node("Conv", 4096)])
 
 
 @pytest.mark.gpu

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 from zoo.checkpoints.reading import format_of, locate
 from zoo.errors import BadInput
 from zoo.models import sources
+from zoo.models.onnx.finding import graph_of
 from zoo.validate.backends import folder, gguf, module, onnx, saved, weights
 from zoo.validate.core.subject import Request, Source, Subject
 
@@ -30,17 +31,36 @@ def is_file(given: Any) -> bool:
 
 def open_reference(given: Any, request: Request) -> Subject:
     """Its runtime is the one that was asked for, so that it can be its own candidate."""
-    source = _located(given) if isinstance(given, str | os.PathLike) and os.path.isfile(given) else Source(given)
+    graph = graph_of(given, request.building)
+    is_a_file = graph or (isinstance(given, str | os.PathLike) and os.path.isfile(given))
+    source = _located(graph or given) if is_a_file else Source(given)
     backend = next((one for one in BACKENDS if one.RUNS_IN_FLOAT64 and one.recognises(source)), module)
     subject = backend.open_subject(source, request, None)
     if backend is not module:
-        subject.model.record = replace(subject.model.record, name=sources.label(given))
+        subject.model.record = replace(subject.model.record, name=_label(given))
     return subject
 
 
 def open_candidate(given: Any, request: Request, reference: Subject) -> Subject:
+    is_of_a_graph = reference.model.record.library == "onnx"
+    if (is_of_a_graph or not is_file(given)) and (graph := graph_of(given, request.building)):
+        return replace(onnx.open_subject(_located(graph), request, reference), label=_label(given))
+    if is_of_a_graph and is_file(given) and not (given := sources.model_in(sources.existing(path := given))):
+        raise BadInput(
+            f"a graph has no code to run {sources.label(path)} with. "
+            "Its candidate is another graph, a model's name or folder, or file.py:function."
+        )
     source = _located(given) if is_file(given) else Source(given)
-    return next(one for one in BACKENDS if one.recognises(source)).open_subject(source, request, reference)
+    backend = module if is_of_a_graph else next(one for one in BACKENDS if one.recognises(source))
+    return backend.open_subject(source, request, reference)
+
+
+def _label(given: Any) -> str:
+    return (
+        str(given)
+        if str(given).lower().startswith("hf:") and not os.path.exists(str(given)[3:])
+        else sources.label(given)
+    )
 
 
 def _located(given: Any) -> Source:

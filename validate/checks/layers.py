@@ -11,6 +11,8 @@ from zoo.validate.measure.trial import Trial
 
 
 def check(trial: Trial) -> Iterator[Finding]:
+    if trial.runtime.judges_its_nodes:
+        return
     stage, found = trial.stage, trial.layers
     unjudged = sorted({name or WHOLE_MODEL for name in found.unjudged})
     yield Gap.of("layers", unjudged, "the candidate's take other arguments, or give other results")

@@ -10,6 +10,7 @@ from zoo.validate.checks import (
     flips,
     layers,
     lost_quality,
+    nodes,
     parts,
     replicas,
     update,
@@ -29,5 +30,7 @@ OF_A_TRIAL: list[Callable[[Trial], Iterable[Finding]]] = [
     flips.check,
     replicas.check,
     layers.check,
+    nodes.inner_values,
+    nodes.check,
     exact.check,
 ]

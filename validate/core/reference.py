@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from zoo.models.matching import pair_names
 from zoo.validate.core.decisions import Decision
+from zoo.validate.core.metrics import module_of
 from zoo.validate.core.origins import Survey
 from zoo.validate.core.report import LayerResult
 from zoo.validate.core.runtime import Observation, Runtime, Setup, Tensors
@@ -20,6 +21,8 @@ class Following(NamedTuple):
     replicas: int = 1
     ties: Ties | None = None
     channels_last: bool = False
+    inner: Tensors = {}  # noqa: RUF012
+    arithmetic: str = "fp32"
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,10 @@ class Reference:
     def counterparts(self, names: Iterable[str]) -> dict[str, str]:
         """Its own name for each of a candidate's tensors, where the two are equal but for wrappers."""
         return {own: self.aliases[name] for name, own in pair_names(names, self.aliases).items()}
+
+    def owner_of(self, weight: str) -> str:
+        """The layer or node that uses it."""
+        return module_of(weight)
 
     def replay(self, setup: Setup, following: Following) -> Observation:
         return self.exact.run(setup)

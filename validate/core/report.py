@@ -11,6 +11,7 @@ PASSED, FAILED, INCONCLUSIVE = "passed", "failed", "inconclusive"
 NOT_OBSERVED, NOT_APPLICABLE = GAPS = "not observed", "not applicable"
 FLOAT_COPY = "float32 "  # before the names of a float copy's rows
 WHOLE_MODEL = "(model)"
+NODES = {"fp32": "nodes", **{kind: f"{kind} nodes" for kind in ("tf32", "fp16", "bf16", "int8")}}  # rows, by arithmetic
 
 
 @dataclass

@@ -12,6 +12,7 @@ from zoo.errors import BadInput, InternalError
 from zoo.models.batch import Batch
 from zoo.tasks.decoding import Decoder, Generated, NoCache
 from zoo.validate.core.decisions import Decision, Sample
+from zoo.validate.core.findings import Gap
 from zoo.validate.core.objective import Objective
 from zoo.validate.core.optimizers import OptimizerSpec, OptimizerState
 from zoo.validate.core.report import LayerResult
@@ -70,6 +71,7 @@ class Observation:
     changed_inputs: list[str] = field(default_factory=list)
     draws: list[tuple[str, float | None]] = field(default_factory=list)  # with marks: each random operator and its rate
     samples: dict[str, Sample] = field(default_factory=dict)  # of a watched run: of each module's output
+    inner: Tensors = field(default_factory=dict)  # values inside a graph, from which the reference goes on
 
     def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         yield from (self.outputs | self.loss).items()
@@ -77,6 +79,15 @@ class Observation:
             yield from ((f"{kind} {name}", tensor) for name, tensor in tensors.items())
         for name, state in self.optimizer_state.items():
             yield from ((f"{key} of {name}", tensor) for key, tensor in state.items())
+
+
+class Nodes(NamedTuple):
+    """What running a graph a node at a time shows, beside each node's error."""
+
+    arithmetics: Mapping[str, str]  # by node
+    plain: Observation  # of the whole graph, with no inner value shown
+    stepped: Observation
+    is_sensitive: bool  # It amplifies rounding, at places that depend on the batch.
 
 
 @dataclass(frozen=True)
@@ -87,6 +98,7 @@ class Watch:
     calls: list[Any] = field(default_factory=list)
     judged: list[LayerResult] | None = None  # in place of calls, from the machine that made a saved run
     channels_last: bool = False  # a layer was seen working in that layout
+    nodes: Nodes | None = None  # of a graph, whose nodes are then what is `judged`
 
 
 class Probed(NamedTuple):
@@ -147,11 +159,13 @@ class Runtime(ABC):
     stored_type: torch.dtype | None = None  # of the weights, if it computes in a narrow type without autocast
     is_float_copy = False  # It stands for a candidate that was also run in its own arithmetic.
     why_no_layers: str | None = "this runtime shows no layers"
+    judges_its_nodes = False  # against its own graph, whatever the reference is
     is_as_stored = False  # It is the model itself in the narrow type of its files, so nothing was lost.
     why_no_generation: str | None = "this runtime is given only the one batch"
 
     def __init__(self) -> None:
         self.notes: list[str] = []
+        self.gaps: list[Gap] = []
 
     @abstractmethod
     def run(self, setup: Setup) -> Observation:
@@ -169,6 +183,10 @@ class Runtime(ABC):
     def arithmetic(self) -> str:
         """The coarsest that it uses: a key of the limits, or int8."""
         return self.precision
+
+    @property
+    def device_name(self) -> str:
+        return str(self.device)
 
     def float_copy(self) -> "Runtime | None":
         """Where it rounds its activations: the same code or graph, without that."""
@@ -231,7 +249,7 @@ class Runtime(ABC):
         return {}
 
     def first_differing_layer(self, reference: "Runtime", setup: Setup, limit: float) -> str | None:
-        """For a runtime that shows no layers, and may still find where its results leave the reference's."""
+        """Where no layer shows a fault, it may still find the place at which its results leave the reference's."""
         return None
 
     def repeating(self, setup: Setup) -> AbstractContextManager[Callable[[], object]]:
@@ -245,6 +263,10 @@ class Runtime(ABC):
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
+
+    def gap(self, found: Gap) -> None:
+        if found.items and found not in self.gaps:
+            self.gaps.append(found)
 
     def close(self) -> None:  # noqa: B027
         pass

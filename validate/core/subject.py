@@ -37,6 +37,7 @@ class Request:
     key: str | None = None  # for a file of weights
     map_file: str | None = None
     needs_torch: str | None = None  # an option that only torch can obey
+    provider: str | None = None  # of ONNX Runtime
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,8 @@ class Subject:
 
     @cached_property
     def float_copy(self) -> Runtime | None:
-        return self.runtime.float_copy()
+        """A graph that is judged against itself needs none, as only its runtime is in question."""
+        return None if self.stored is None and self.runtime.judges_its_nodes else self.runtime.float_copy()
 
     def checked_by(self, *checks: Callable[[], Iterable[Finding]]) -> "Subject":
         return replace(self, checks=(*self.checks, *checks))

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from zoo.validate.core.metrics import module_of
-from zoo.validate.core.reference import Search, WrongOperator
+from zoo.validate.core.reference import Reference, Search, WrongOperator
 from zoo.validate.core.report import WHOLE_MODEL, Check, LayerResult
 from zoo.validate.measure.trial import Trial
 from zoo.validate.policy import limits
 from zoo.validate.policy.allowances import DERIVED
 
-_FORWARDS = ("outputs", "outputs by part", "loss", "decisions")
+_FORWARDS = ("outputs", "outputs by part", "loss", "decisions", "inner values")
 _END_TO_END = {*_FORWARDS, "gradients"}
 
 
@@ -38,9 +38,9 @@ def of_trial(trial: Trial, rows: Sequence[Check]) -> Culprit | None:
     return None
 
 
-def of_weights(rows: Sequence[Check]) -> Culprit | None:
+def of_weights(rows: Sequence[Check], reference: Reference) -> Culprit | None:
     wrong = (row.failures[0] for row in rows if row.key == "weights.tensors" and row.fails and row.failures)
-    return Culprit(owner) if (owner := module_of(next(wrong, ""))) else None
+    return Culprit(owner) if (name := next(wrong, "")) and (owner := reference.owner_of(name)) else None
 
 
 def first_beyond(layers: Sequence[LayerResult], limit: float = 0.0, gradient_limit: float = 0.0) -> LayerResult | None:
@@ -69,12 +69,12 @@ def _between_layers(trial: Trial, rows: Sequence[Check]) -> Culprit | None:
     is_backward = not any(name in named and named[name].fails for name in _FORWARDS)
     if not runtime.can_repeat:
         return None
-    if runtime.why_no_layers:
+    if runtime.why_no_layers or runtime.judges_its_nodes:
         name = runtime.first_differing_layer(reference.exact, trial.reference_setup, of_values)
         limit = of_gradients if is_backward else of_values
         name = name or reference.first_failing_block(runtime, trial.setup, trial.reference_setup, limit, is_backward)
-        if name:
-            return Culprit(name, None, trial)
+        if name or runtime.judges_its_nodes:
+            return Culprit(name, None, trial) if name else None
     block = None
     if (
         not trial.why_no_layers and trial.layers.results

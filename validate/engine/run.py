@@ -7,6 +7,7 @@ from zoo.validate.checks import table
 from zoo.validate.core import ledger
 from zoo.validate.core.findings import Gap, Item, Measurement, Note, items
 from zoo.validate.core.report import FLOAT_COPY, Check, PositionResult, Report
+from zoo.validate.core.subject import Meaning
 from zoo.validate.engine import culprit, trajectory
 from zoo.validate.engine.culprit import Culprit
 from zoo.validate.engine.verdict import Verdict, judge
@@ -27,7 +28,7 @@ class Outcome:
     case: Case  # with what its weights mean
     verdicts: dict[str, Verdict]  # by stage, of the trial in float32 if there is one
     beside: list[Check]  # the rows that those verdicts don't hold
-    culprit: Culprit | None
+    culprits: list[Culprit]  # The report names the first.
 
 
 def validate(case: Case, policy: Policy, heading: Report) -> Outcome:
@@ -47,14 +48,18 @@ def validate(case: Case, policy: Policy, heading: Report) -> Outcome:
     judged = list(_blaming_weights(judged, verdicts, case, policy))
     judged += [one for verdict in verdicts for one in verdict.judged]
 
+    runtimes = (case.candidate.runtime, case.reference.exact)
+    judged += [policy.judge(gap) for runtime in runtimes for gap in runtime.gaps]
+
     opened = (*_handed_over(case), *(item for verdict in verdicts for item in verdict.produced))
     unchecked = policy.unchecked(ledger.gaps_in(opened, [one.finding for one in judged]))
     rows = [*(row for one in judged for row in one.rows), *policy.strictly(unchecked)]
-    found = next(filter(None, (culprit.of_weights(rows), *(verdict.culprit for verdict in verdicts))), None)
+    culprits = [*filter(None, (culprit.of_weights(rows, case.reference), *(one.culprit for one in verdicts)))]
+    found = next(iter(culprits), None)
     report = replace(heading, checks=rows, unchecked=unchecked, culprit=found.name if found else None)
     if found and found.operator:
         report.operator, report.source, report.source_line = found.operator[:3]
-    return Outcome(_filled_in(report, case, judged, verdicts), case, main, beside, found)
+    return Outcome(_filled_in(report, case, judged, verdicts), case, main, beside, culprits)
 
 
 def _blaming_weights(judged: list[Judged], verdicts: list[Verdict], case: Case, policy: Policy) -> Iterator[Judged]:
@@ -77,7 +82,10 @@ def _in_its_own_arithmetic(case: Case, policy: Policy, stage: str) -> Iterator[V
     runtime = case.candidate.runtime
     if case.gap_in(stage) or not case.candidate.float_copy:
         return
-    if runtime.arithmetic == "int8":
+    if runtime.arithmetic == "int8" and (own := case.candidate.reference):  # Only it rounds as the candidate does.
+        alone = replace(case, reference=own, plan=replace(case.plan, probes=()), meaning=Meaning())
+        yield judge(Trial(alone, runtime, case.setup(stage), own.weights), policy)
+    elif runtime.arithmetic == "int8":
         why = "no reference rounds as the candidate does, so the floors judge what that loses"
         yield Verdict([policy.judge(Gap.whole("the rounding of activations", why, applies=False))])
     else:
@@ -124,6 +132,6 @@ def _filled_in(report: Report, case: Case, judged: list[Judged], verdicts: list[
 def _sensitivity(report: Report) -> Iterator[str]:
     limits = {f"{row.stage} {row.name.removeprefix(FLOAT_COPY)}": row.limit for row in report.checks if row.compared}
     ends = {key: limit for key, limit in limits.items() if key.split()[1:] in (["outputs"], ["gradients"])}
-    if ends and not any(key.endswith(" layers") for key in limits):
+    if ends and not any(key.endswith((" layers", " nodes")) for key in limits):
         sizes = " or the ".join(f"{key} by {limit:.0e}" for key, limit in ends.items())
         yield f"judged end to end only: a fault shows once it moves the {sizes}"

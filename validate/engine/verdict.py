@@ -8,7 +8,7 @@ from zoo.progress import progress
 from zoo.validate.checks import table
 from zoo.validate.core import metrics
 from zoo.validate.core.findings import Fault, Gap, Item, Measurement
-from zoo.validate.core.report import WHOLE_MODEL, Check, LayerResult, StepResult
+from zoo.validate.core.report import NODES, WHOLE_MODEL, Check, LayerResult, StepResult
 from zoo.validate.core.runtime import Observation, Probed, RunFailed, Watch
 from zoo.validate.engine import culprit
 from zoo.validate.engine.culprit import Culprit
@@ -20,6 +20,8 @@ from zoo.validate.policy.limits import OTHER_STEPS
 from zoo.validate.policy.records import Lost, Place
 from zoo.validate.probes.table import probed
 from zoo.validate.probes.training import DROPOUT
+
+_OF_LAYERS = ("layers", "layer gradients", *NODES.values())
 
 
 @dataclass(frozen=True)
@@ -111,9 +113,7 @@ def _with_accumulated_errors(trial: Trial) -> list[LayerResult]:
 
 
 def _with_limits(trial: Trial, layers: list[LayerResult], judged: Sequence[Judged] = ()) -> list[LayerResult]:
-    limits = {
-        name: limit for one in judged for name, limit in one.limits.items() if one.rows[0].name.startswith("layer")
-    }
+    limits = {name: limit for one in judged for name, limit in one.limits.items() if one.rows[0].name in _OF_LAYERS}
     for layer in layers:
         layer.limit = limits.get(f"{layer.name}: {layer.tensor}", trial.bounds("layers").least)
         layer.parameter_limit = limits.get(layer.parameter or "", trial.bounds("layer gradients").least)
@@ -153,7 +153,7 @@ def _culprit(trial: Trial, policy: Policy, verdict: Verdict) -> Culprit | None:
             again = _checked(other := replace(other, case=case, is_watched=True), policy)
             return again.culprit or (culprit.of_trial(other, again.rows) if again.run else None)
         return found
-    failures = [row.failures[0] for row in verdict.rows if row.name == "layers" and row.failures]
+    failures = [row.failures[0] for row in verdict.rows if row.name in _OF_LAYERS and row.failures]
     layers = (one for one in trial.layers.results if f"{one.name}: {one.tensor}" in failures)
     return next((culprit.in_a_layer(trial, layer) for layer in layers), None)
 
@@ -173,7 +173,8 @@ def _repeats(trial: Trial) -> bool | None:
 
 def _crashed(trial: Trial, policy: Policy, failure: RunFailed) -> Verdict:
     candidate = trial.case.candidate
-    if candidate.stored is None and not (candidate.is_port or trial.runtime.stored_type):
+    is_elsewhere = trial.runtime.judges_its_nodes and trial.runtime.device_name != "cpu"
+    if candidate.stored is None and not (candidate.is_port or trial.runtime.stored_type or is_elsewhere):
         raise failure  # The model itself does not take this batch.
     trial.case.reference.exact.run(replace(trial.reference_setup, optimizer=None))  # Nor may the reference.
     layers = _with_limits(trial, trial.judge_calls(failure.unless_it_is_zoos().calls).results)

@@ -15,7 +15,7 @@ from zoo.validate.core.metrics import Errors
 from zoo.validate.core.outputs import Paired
 from zoo.validate.core.reference import Following, Layers
 from zoo.validate.core.report import WHOLE_MODEL
-from zoo.validate.core.runtime import Observation, Runtime, Setup, Tensors, Watch
+from zoo.validate.core.runtime import Nodes, Observation, Runtime, Setup, Tensors, Watch
 from zoo.validate.core.ties import Ties
 from zoo.validate.devices.accelerators import is_gpu
 from zoo.validate.measure import deviations
@@ -101,7 +101,9 @@ class Trial:
 
     @property
     def why_no_layers(self) -> str | None:
-        return self.runtime.why_no_layers or self.case.meaning.why_no_layers
+        return self.runtime.why_no_layers or (
+            None if self.runtime.judges_its_nodes else self.case.meaning.why_no_layers
+        )
 
     @cached_property
     def layers(self) -> Layers:
@@ -120,6 +122,10 @@ class Trial:
 
     def judge_calls(self, calls: list[Any], with_buffers: bool = True) -> Layers:
         return self.case.reference.judge_calls(calls, self.reference_setup, self.runtime.arithmetic, with_buffers)
+
+    @property
+    def nodes(self) -> Nodes | None:
+        return self.watch.nodes if self.watch else None
 
     @property
     def layers_with_weights(self) -> list[str]:
@@ -149,7 +155,9 @@ class Trial:
         decided = [held for held in self.run.outputs.values() if not (held.is_floating_point() or held.is_complex())]
         margin = TIED_OUTPUTS[self.runtime.arithmetic]
         ties = Ties(decided, margin) if decided and self.runtime.replicas == 1 else None
-        return Following(self.decisions, flip, self.runtime.replicas, ties, channels_last)
+        return Following(
+            self.decisions, flip, self.runtime.replicas, ties, channels_last, self.run.inner, self.runtime.arithmetic
+        )
 
     @cached_property
     def reference(self) -> Observation:

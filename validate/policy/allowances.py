@@ -6,11 +6,13 @@ from typing import NamedTuple
 
 from zoo.tasks.figures import TOP1
 from zoo.validate.core.findings import Evidence
+from zoo.validate.core.report import NODES
 from zoo.validate.policy.limits import END_TO_END, GENERATION, OTHER_BATCHES, OTHER_STEPS, SNR
 
 _FLOATS = ("fp32", "tf32", "fp16", "bf16")
 _OF_OUTPUTS = ("outputs", "outputs by part", "expected", "watched run", *GENERATION, *OTHER_BATCHES, "dropout")
-_OF_A_RUN = (*dict.fromkeys((*END_TO_END, *_OF_OUTPUTS)), "unwatched gradients", *OTHER_STEPS)
+_OF_A_RUN = (*dict.fromkeys((*END_TO_END, *_OF_OUTPUTS)), "unwatched gradients", *OTHER_STEPS, "inner values")
+_NODES = tuple(NODES.values())
 _WEIGHTS = ("tensors",)
 
 
@@ -50,7 +52,7 @@ BIAS_STEPS = 1.75
 MUCH_FURTHER_DB, MOST_ROWS, SOME_ROWS = 12, 0.5, 0.25
 # Of runs.
 OWN_SCALE, NEIGHBOURS_SCALE = 0.1, 0.01
-WEIGHT_EPSILONS = 1.5
+WEIGHT_EPSILONS, APPROXIMATED_EPSILONS = 1.5, 4
 TIED_OUTPUTS = {"fp32": 1e-4, "tf32": 5e-3, "fp16": 5e-3, "bf16": 3e-2, "int8": 3e-2}  # of the largest score
 TIE_MARGINS, LEAST_AGREEMENT = (0.3, 0.3, 0.17, 0.03), 0.5  # by rounding: 3 times the noise at its floor in decibels
 CONVINCING, LEAST_SNR_DB = 0.95, 0.0
@@ -81,7 +83,7 @@ ROUNDING = Allowance(
 )
 LIBRARY = Allowance(
     "accepted",
-    (*_OF_A_RUN, "layers", "layer gradients", "decisions"),
+    (*_OF_A_RUN, "layers", "layer gradients", "decisions", *_NODES),
     "`--record` saw a GPU library's kernel lose this, and the run passes without that kernel",
     times=3,
     most=1e-2,
@@ -167,7 +169,30 @@ ALLOWANCES = [
     DERIVED,
     Allowance("long sums", _OF_A_RUN, _IN_ORDER, Evidence.IN_ORDER, 3, arithmetics=("fp32",)),
     LAYER_SUMS,
-    Allowance("ill-conditioned layer", ("layers", "layer gradients"), _DISTURBED, Evidence.DISTURBED, 5, inf),
+    Allowance("ill-conditioned layer", ("layers", "layer gradients", *_NODES), _DISTURBED, Evidence.DISTURBED, 5, inf),
+    Allowance(
+        "long sums in a node",
+        _NODES,
+        "One rounding, times the root of its number of terms",
+        Evidence.IN_ORDER,
+        1.5,
+        1e-1,
+    ),
+    Allowance(
+        "open to the kernel",
+        (*_NODES, "inner values"),
+        "The node's operator and type",
+        bound=f"One code of a quantizer, {APPROXIMATED_EPSILONS} epsilons of 1 for a sigmoid and its kin, "
+        "a value too small or too large for its type, and the order of equal scores in TopK",
+    ),
+    Allowance(
+        "sensitive graph",
+        ("watched run",),
+        "The run node by node, each of which is right, is that far from the run whose inner values are judged",
+        Evidence.STEPPED,
+        10,
+        inf,
+    ),
     Allowance("large angles", GENERATION[2:], "The baseline error", Evidence.BASELINE, 3, 5e-2),
     CONSTANTS,
     ROUNDING,

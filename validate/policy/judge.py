@@ -121,7 +121,7 @@ class Policy:
         if library and (row.failures or LIBRARY in needed):
             row.reason = library
         if row.failures:
-            is_certain = found.arithmetic != "int8" or not math.isfinite(errors[worst])
+            is_certain = found.arithmetic != "int8" or found.has_a_closer_check or not math.isfinite(errors[worst])
             row.status, row.reason = (
                 (FAILED, "; ".join(filter(None, (row.reason, found.hint))) or None)
                 if is_certain

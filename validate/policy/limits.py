@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from zoo.tasks import figures
+from zoo.validate.core.report import NODES
 
 # The column of each arithmetic. int8 is here for a candidate that has no float copy.
 _COLUMNS = {"fp32": 0, "tf32": 1, "fp16": 1, "bf16": 2, "int8": 3}
@@ -46,7 +47,8 @@ LIMITS = [
     Limit(("outputs by part",), (1e-4, 5e-2, 3e-1, 1e-4), (1e-2, 5e-1, 5e-1, 5e-1)),  # the worst of many
     Limit(("gradients", "unwatched gradients"), *_GRADIENTS, "gradients"),
     Limit(OTHER_STEPS, *_GRADIENTS),
-    Limit(("layers",), (2e-5, 4e-3, 3e-2, 3e-2)),
+    Limit(("inner values",), (1e-5, 5e-3, 3e-2, 3e-2), (1e-3, 5e-2, 2e-1, 2.5e-1)),
+    Limit(("layers", *NODES.values()), (2e-5, 4e-3, 3e-2, 3e-2)),
     Limit(("layer gradients",), (3e-4, 2e-2, 1e-1, 1e-1)),
     Limit(("decisions",), (1e-3, 0.25, 2.0, 2.0)),  # in standard deviations of their input
     Limit(("update", "optimizer state"), _always(1e-4)),

@@ -12,7 +12,7 @@ from zoo.checkpoints.checkpoint import listing
 from zoo.checkpoints.io import atomic
 from zoo.errors import BadInput, brief, warn
 from zoo.options import STAGES
-from zoo.validate.core.report import WHOLE_MODEL
+from zoo.validate.core.report import NODES, WHOLE_MODEL
 from zoo.validate.policy import limits
 from zoo.validate.policy.allowances import DERIVED, LIBRARY
 
@@ -48,7 +48,7 @@ class Lost(NamedTuple):
 
 def place_of(stage: str, check: str, tensor: str) -> Place:
     layers = {"layers": tensor.partition(": ")[0], "layer gradients": tensor.rpartition(".")[0] or WHOLE_MODEL}
-    return Place(f"{stage}.{check}", layers.get(check, ""))
+    return Place(f"{stage}.{check}", layers.get("layers" if check in NODES.values() else check, ""))
 
 
 @dataclass(frozen=True)

@@ -74,8 +74,13 @@ def large_inputs(trial: Trial) -> Variations:
     """A narrow type may honestly overflow on them, and a quantizer's ranges and corrections are for the usual size."""
     batch, is_quantized = _small(trial), trial.case.candidate.runtime.arithmetic == "int8"
     is_fitted = is_quantized or trial.case.meaning.rounding_error
-    if any(map(_is_a_signal, batch.tensors.values())) and not (trial.is_coarse or is_fitted):
-        louder = batch.with_tensors(held * _LOUDER if _is_a_signal(held) else held for held in batch.tensors.values())
+
+    def is_scaled(held: torch.Tensor) -> bool:
+        """A few numbers beside the samples are settings, and one may say how long the result is."""
+        return _is_a_signal(held) and (held.ndim > 1 or held.numel() > _FEW_VALUES or len(batch.tensors) == 1)
+
+    if any(map(is_scaled, batch.tensors.values())) and not (trial.is_coarse or is_fitted):
+        louder = batch.with_tensors(held * _LOUDER if is_scaled(held) else held for held in batch.tensors.values())
         yield f"inputs {_LOUDER} times as large", replace(trial.setup, batch=louder)
 
 

@@ -33,6 +33,7 @@ def compared(
     errors: Errors = {}
     others: dict[str, Trial] = {}
     is_watched = trial.watching_changes_it or any(trial.decisions)  # Then the reference has to follow it.
+    is_watched |= bool(trial.nodes and trial.nodes.is_sensitive)
     for label, setup in variations:
         other = replace(trial, setup=setup, is_watched=is_watched)
         with suppress(RunFailed):  # of the reference, in float64
@@ -92,7 +93,7 @@ def _open_ties(others: Mapping[str, Trial]) -> Size:
 def _the_model_takes_it(trial: Trial) -> bool:
     """Asked first, since an index out of range would take a GPU down for the rest of the process."""
     try:
-        trial.case.reference.original.run(Setup(trial.setup.batch, trial.weights))
+        trial.case.reference.original.run(Setup(trial.setup.batch, trial.case.reference.weights))
     except Exception:
         return False
     return True

@@ -2,9 +2,10 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors
@@ -36,6 +37,21 @@ class NotCached(Unavailable):
 
 def is_cached(file: HubFile) -> bool:
     return _cached(file) is not None
+
+
+def has_cached_weights(repo: HubFile) -> bool:
+    return any(is_cached(replace(repo, filename=name)) for name in _WEIGHT_FILES)
+
+
+def files_in(repo: HubFile) -> list[str]:
+    """By the hub, or else by the cache. Whoever then fetches a file says why neither knows the repo."""
+    with suppress(ZooError), hub_errors(repo.repo, "its list of files"):
+        return huggingface_hub.list_repo_files(repo.repo, revision=repo.revision)
+    with suppress(ZooError), hub_errors(repo.repo, "its list of files"):
+        how: dict[str, Any] = {"revision": repo.revision, "local_files_only": True, "allow_patterns": []}
+        snapshot = Path(huggingface_hub.snapshot_download(repo.repo, **how))
+        return [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()]
+    return []
 
 
 def _cached(file: HubFile) -> Path | None:

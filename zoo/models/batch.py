@@ -103,12 +103,22 @@ class Batch:
         return (self.rows(slice(start, start + size)) for start in range(0, self.size, size))
 
 
+class WithNamedInputs(nn.Module):
+    """For inputs whose names need not be Python's, as a graph's."""
+
+    input_names: list[str]
+
+
 def argument_names(module: nn.Module) -> list[str]:
+    if isinstance(module, WithNamedInputs):
+        return list(module.input_names)
     parameters = inspect.signature(module.forward).parameters.values()
     return [item.name for item in parameters if item.kind in (item.POSITIONAL_ONLY, item.POSITIONAL_OR_KEYWORD)]
 
 
 def keyword_names(module: nn.Module) -> list[str]:
+    if isinstance(module, WithNamedInputs):
+        return list(module.input_names)
     parameters = inspect.signature(module.forward).parameters.values()
     return [item.name for item in parameters if item.kind not in (item.VAR_POSITIONAL, item.VAR_KEYWORD)]
 

@@ -37,11 +37,21 @@ class Model:
     def of_module(cls, module: nn.Module) -> "Model":
         return cls(ModelRecord(type(module).__name__, "factory", "", registered=False), module, "the module's own")
 
+    def companion(self, name: str) -> Any:
+        """Its own tokenizer, image_processor or feature_extractor, if it has one."""
+        if self.record.library != "hf":
+            return None
+        from zoo.models import transformers_models
+
+        return getattr(transformers_models, name)(self.record)
+
 
 @progress("building the model")
 def build(name: str, options: ModelOptions, as_stored: bool = False) -> Model:
     """`as_stored` is for zoo's own runtimes, which can use a transformers model's weights where they lie."""
     record = replace(pretrained.completed(registry.resolve(name)), without_head=options.without_head)
+    if record.library == "onnx":
+        raise BadInput(f"{name} is an ONNX graph, and this needs a torch module.")
     if options.checkpoint:
         with sources.open_file_source(options.checkpoint, options.key) as checkpoint:
             fitted = fit_checkpoint(record, checkpoint, options)

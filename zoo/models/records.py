@@ -20,8 +20,8 @@ class Preprocessing:
 @dataclass(frozen=True)
 class ModelRecord:
     name: str
-    library: Literal["timm", "torchvision", "hf", "diffusers", "factory"]
-    architecture: str  # the library's name for it, a hub repo, or MODULE:FUNCTION
+    library: Literal["timm", "torchvision", "hf", "diffusers", "factory", "onnx"]
+    architecture: str  # the library's name for it, a hub repo, a path, or MODULE:FUNCTION
     weights: HubFile | str | None = None  # a string is a URL
     input_shape: tuple[int, ...] | None = None
     preprocessing: Preprocessing | None = None

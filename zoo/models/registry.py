@@ -1,10 +1,13 @@
 """The models known by name, and the forms that name any other."""
 
 import difflib
+import os
 import re
 from dataclasses import replace
 from pathlib import Path
 
+from zoo.checkpoints.reading import format_of
+from zoo.checkpoints.table import ONNX
 from zoo.errors import BadInput, warn
 from zoo.models import diffusers_models
 from zoo.models.records import HubFile, ModelRecord, Preprocessing
@@ -145,9 +148,12 @@ def resolve(text: str) -> ModelRecord:
         return ModelRecord(text, "factory", text, registered=False)
     if (folder := Path(text).expanduser()).is_dir() and (folder / "config.json").is_file():
         return _from_library("hf", str(folder))
+    if folder.is_file() and format_of(folder) == ONNX:
+        return ModelRecord(text, "onnx", str(folder), registered=False)
     raise BadInput(
         f"unknown model {text!r}.{suggestion(text)} `zoo list` shows the names; "
-        "other models are timm:NAME, torchvision:NAME, hf:ORG/REPO, a folder with a config.json, or file.py:function."
+        "other models are timm:NAME, torchvision:NAME, hf:ORG/REPO, a folder with a config.json, file.py:function, "
+        "or an .onnx file."
     )
 
 
@@ -155,6 +161,8 @@ def record_names(record: ModelRecord) -> list[str]:
     """Under which its tolerances and a sweep's results may be stored."""
     if record.registered and record.library == "hf":
         return [record.name, f"hf:{record.architecture}"]
+    if record.library == "onnx":
+        return [Path(record.name).name if os.path.exists(record.name) else record.name]
     known = _registered(record.library, record.architecture)
     return list(dict.fromkeys([record.name, (known or record).name]))
 

@@ -38,6 +38,9 @@ ABOUT_THE_VERDICT = (
 @dataclass(kw_only=True)
 class _Judging(Checked):
     device: Annotated[str, Flag("Where to run.", "auto|cpu|gpu|cuda:N", choices=("auto", "cpu", "gpu"))] = "auto"
+    provider: Annotated[
+        str | None, Flag("ONNX Runtime's execution provider: cpu, cuda, tensorrt, webgpu, or any other.", "NAME")
+    ] = None
     candidate: Annotated[
         Any, Flag("Weights, a folder, an ONNX or GGUF file, or a factory to judge against MODEL.", "FILE", str)
     ] = None
@@ -82,6 +85,10 @@ class ValidateOptions(BatchOptions, Building, Floors, _Judging):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.device = one_device(str(self.device))
+        if self.provider is not None:
+            if self.device not in ("auto", "cpu") or not self.provider.strip():
+                raise BadInput("--provider takes a name, and chooses where the graph runs: leave --device out.")
+            self.device = "cpu"
         asked = some_of("--checks", self.checks, STAGES)
         self.checks = tuple(stage for stage in STAGES if stage in asked)
         self.precision = one_of("--precision", self.precision, (*PRECISIONS, STORED))
@@ -105,7 +112,9 @@ class ValidateOptions(BatchOptions, Building, Floors, _Judging):
             self.refuse(("candidate",), "a record holds the limits of the model itself")
             self.refuse(("allow", "repro"), "a record is made only of runs that pass as they are")
         if self.run:
-            self.refuse(("save_run", "record", "exact", "repro"), "--run judges what another machine computed")
+            self.refuse(
+                ("save_run", "record", "exact", "repro", "provider"), "--run judges what another machine computed"
+            )
             own = ("candidate", "candidate_optimizer", "inputs", "labels", "data", "input_shape", "batch_size")
             self.refuse(own, "a saved run has its own candidate and batch")
         if self.expect and self.data:

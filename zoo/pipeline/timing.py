@@ -7,12 +7,15 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from zoo.errors import minding_the_machine
+from zoo.checkpoints.checkpoint import listing
+from zoo.errors import minding_the_machine, warn
 from zoo.models.build import build
+from zoo.models.onnx.finding import graph_of
 from zoo.options import STORED, ValidateOptions
 from zoo.pipeline.validate import subjects
 from zoo.tasks.datasets import make_batch
 from zoo.tasks.table import task_of
+from zoo.validate.backends import table
 from zoo.validate.backends.module.opening import of_model
 from zoo.validate.core.objective import Objective
 from zoo.validate.core.optimizers import OptimizerSpec
@@ -35,10 +38,13 @@ def measure(request: Mapping[str, Any]) -> dict[str, Any]:
 def _on_its_device(request: Mapping[str, Any], asked: ValidateOptions) -> dict[str, Any]:
     accelerators.check_precision(accelerators.resolve(asked.device), asked.precision)
     optimizer = OptimizerSpec.parse(asked.optimizer, sgd_rate=1e-4)  # Weights that blow up would change the timing.
-    model = build(request["model"], asked.model_options(asked.checkpoint), as_stored=asked.precision == STORED)
-    task = task_of(model, asked.batch_options)
+    options, how = asked.model_options(asked.checkpoint), Request() if asked.candidate else subjects.request_of(asked)
+    if graph_of(request["model"], options):
+        reference = table.open_reference(request["model"], replace(how, building=options))
+    else:
+        reference = of_model(build(request["model"], options, as_stored=asked.precision == STORED), how)
+    task = task_of(reference.model, asked.batch_options)
     batch = make_batch(task, asked.batch_options)
-    reference = of_model(model, Request() if asked.candidate else subjects.request_of(asked))
     candidate = subjects.candidate_of(reference, asked)
     lossy = rounding_of(candidate, reference.standard)
     with minding_the_machine(), ExitStack() as opened:
@@ -53,11 +59,13 @@ def _on_its_device(request: Mapping[str, Any], asked: ValidateOptions) -> dict[s
             if stage == "training":
                 setup = replace(setup, objective=Objective(in_float64=False), optimizer=optimizer)
                 reason = reason or (f"{lossy} weights are for inference" if lossy else None)
-            row = {"stage": stage, "device": str(runtime.device), "executor": runtime.executor, "not_run": reason}
+            row = {"stage": stage, "device": runtime.device_name, "executor": runtime.executor, "not_run": reason}
             row |= {"precision": lossy or asked.precision, "algorithms": asked.algorithms}
             rows.append(
                 row | ({"kernels": [], "events": []} if reason else _measure(runtime, setup, request, exporting))
             )
+    for gap in (gap for gap in runtime.gaps if gap.applies):
+        warn(f"{gap.items[0].kind}: {listing([item.name for item in gap.items])} ({gap.why})")
     return {"rows": rows, "batch": batch.shape, "environment": accelerators.environment(runtime.device)}
 
 

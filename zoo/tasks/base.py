@@ -135,6 +135,10 @@ class Task:
             more["pixel_values"] = torch.randn(len(first), *shape, generator=torch.Generator().manual_seed(0))
         return replace(batch, inputs=batch.inputs | more)
 
+    def as_given(self, batch: Batch) -> Batch:
+        """Of --inputs."""
+        return batch
+
     def with_targets(self, batch: Batch) -> Batch:
         """For a model that can't train without them."""
         return batch

@@ -36,7 +36,7 @@ class Dataset:
 def make_batch(task: Task, options: BatchOptions, not_inputs: Container[str] = ()) -> Batch:
     size = options.batch_size or task.batch_size
     if options.inputs is not None:
-        batch = given_batch(task.module, options, not_inputs)
+        batch = task.as_given(given_batch(task.module, options, not_inputs))
         if options.batch_size and options.batch_size > batch.size:
             raise BadInput(f"{label_of(options.inputs)} holds {batch.size} samples, fewer than --batch-size {size}")
         return batch.rows(slice(size)) if options.batch_size else batch
@@ -50,7 +50,7 @@ def make_batch(task: Task, options: BatchOptions, not_inputs: Container[str] = (
 
 def users_dataset(task: Task, options: BatchOptions) -> Dataset | None:
     if options.inputs is not None:
-        batch = given_batch(task.module, options)
+        batch = task.as_given(given_batch(task.module, options))
         return Dataset(batch.size, batch.rows, f"samples of {label_of(options.inputs)}")
     return _folder(Path(options.data).expanduser(), task) if options.data else None
 

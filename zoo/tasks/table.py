@@ -1,5 +1,6 @@
 """Every task. The first that the model's own files speak for is chosen, unless `--task` names one."""
 
+from zoo.checkpoints.checkpoint import listing
 from zoo.errors import BadInput
 from zoo.models.build import Model
 from zoo.options import BatchOptions
@@ -10,6 +11,7 @@ from zoo.tasks.describe import Describe
 from zoo.tasks.detect import Detect
 from zoo.tasks.embed import Embed
 from zoo.tasks.generate import Generate
+from zoo.tasks.graphs import OF_GRAPHS
 from zoo.tasks.rerank import Rerank
 from zoo.tasks.transcribe import Transcribe
 from zoo.tasks.translate import Translate
@@ -18,10 +20,12 @@ TASKS: list[type[Task]] = [Denoise, Detect, Transcribe, Translate, Describe, Gen
 
 
 def task_of(model: Model, options: BatchOptions) -> Task:
-    tasks = [kind(model, options.input_shape, bool(options.task)) for kind in TASKS]
+    kinds = OF_GRAPHS if model.record.library == "onnx" else TASKS
+    tasks = [kind(model, options.input_shape, bool(options.task)) for kind in kinds]
     if not options.task:
         return next(task for task in tasks if task.is_the_models())
-    task = next(task for task in tasks if task.name == options.task)
+    if (task := next((task for task in tasks if task.name == options.task), None)) is None:
+        raise BadInput(f"a graph's --task is {listing([str(task.name) for task in tasks[:-1]])}, not {options.task}.")
     if why := task.misfit():
         raise BadInput(f"--task {options.task} does not fit {model.record.name}: {why}.")
     return task

@@ -37,7 +37,7 @@ def of_source(
     if reference is None:
         return of_model(model, request)
     port = replace(of_port(reference, model.module, request), label=str(given))
-    is_published = model.record.library == "hf"
+    is_published = model.record.library == "hf" and reference.model.record.library != "onnx"
     return port.checked_by(partial(tokenizer.check, reference.model, Texts(model.record))) if is_published else port
 
 
@@ -73,7 +73,7 @@ def of_port(reference: Subject, port: nn.Module, request: Request) -> Subject:
         has_own_names=True,
         extra_state={names.get(own, own): value for own, value in state.items()},
     )
-    has_its_own = hasattr(port, "main_input_name") and port is not module
+    has_its_own = hasattr(port, "main_input_name") and port is not module and reference.model.record.library != "onnx"
     return subject.checked_by(partial(config.check, module, port.config)) if has_its_own else subject
 
 

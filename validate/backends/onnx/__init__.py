@@ -7,7 +7,7 @@ from zoo.models import sources
 from zoo.validate.backends.onnx.parts import parts_of
 from zoo.validate.core.subject import Request, Source, Subject
 
-RUNS_IN_FLOAT64 = False
+RUNS_IN_FLOAT64 = True
 
 
 def recognises(source: Source) -> bool:
@@ -15,7 +15,9 @@ def recognises(source: Source) -> bool:
 
 
 def open_subject(source: Source, request: Request, reference: Subject | None) -> Subject:
-    from zoo.validate.backends.onnx.opening import of_path
+    from zoo.validate.backends.onnx import opening
 
-    assert reference and source.path
-    return replace(of_path(reference, source.path, request), label=sources.label(source.given))
+    assert source.path
+    if reference is None:
+        return opening.as_a_model(source.path, request)
+    return replace(opening.of_path(reference, source.path, request), label=sources.label(source.given))

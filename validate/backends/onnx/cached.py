@@ -11,11 +11,10 @@ from zoo.checkpoints.checkpoint import listing
 from zoo.errors import BadInput
 from zoo.models.batch import Batch
 from zoo.tasks.decoding import Generated, NoCache
+from zoo.tasks.signatures import BRANCH, PAST, PRESENT
 from zoo.validate.backends.onnx.session import OnnxRuntime, as_input, running, without_copies
 from zoo.validate.core.runtime import Observation, Runtime, Setup, Steps, Tensors, Work
 
-PAST, PRESENT = "past_key_values.", "present."
-_BRANCH = "use_cache_branch"
 _CACHED_TOKENS = 2  # at the end of a batch, where the only runs of an int8 graph are those that measure it
 
 
@@ -30,14 +29,14 @@ class _Decoding:
     def __call__(self, tokens: torch.Tensor, mask: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         graph = self.graphs[-1] if self.cache else self.graphs[0]
         wanted, count = graph.session.get_inputs(), tokens.shape[1]
-        takes_one = len(self.graphs) > 1 or any(item.name == _BRANCH for item in wanted)
+        takes_one = len(self.graphs) > 1 or any(item.name == BRANCH for item in wanted)
         if self.cache and takes_one and count > 1:
             ends = range(mask.shape[1] - count + 1, mask.shape[1] + 1)
             return torch.cat(
                 [self(tokens[:, [at]], mask[:, :end], positions[:, [at]]) for at, end in enumerate(ends)], 1
             )
         known = {"input_ids": tokens, "attention_mask": mask, "decoder_attention_mask": mask, "position_ids": positions}
-        known |= self.context | {_BRANCH: torch.tensor([bool(self.cache)])}
+        known |= self.context | {BRANCH: torch.tensor([bool(self.cache)])}
         known["cache_position"] = torch.arange(mask.shape[1] - count, mask.shape[1])
         if unknown := [item.name for item in wanted if item.name not in known and not item.name.startswith(PAST)]:
             raise BadInput(f"{graph.path.name} takes {listing(unknown)}, which zoo does not know how to give")
@@ -72,7 +71,7 @@ class CachedRuntime(Runtime):
         self.decoders, self.encoder, self.graphs = decoders, encoder, [*filter(None, [encoder]), *decoders]
         for graph in self.graphs:
             self.notes += graph.notes
-            graph.notes = self.notes
+            graph.notes, graph.gaps = self.notes, self.gaps
         self.device, self.precision = decoders[0].device, decoders[0].precision
         self.stored_type = next(filter(None, (graph.stored_type for graph in self.graphs)), None)
 
@@ -80,6 +79,10 @@ class CachedRuntime(Runtime):
     def arithmetic(self) -> str:
         used = {graph.arithmetic for graph in self.graphs}
         return next((name for name in ("int8", "bf16", "fp16") if name in used), self.precision)
+
+    @property
+    def device_name(self) -> str:
+        return self.decoders[0].device_name
 
     def why_not(self, stage: str) -> str | None:
         return self.decoders[0].why_not(stage)
@@ -139,7 +142,7 @@ class CachedRuntime(Runtime):
         given = {"position_ids": torch.arange(tokens.shape[1]).expand(tokens.shape)}
         for item in (item for item in self.decoders[0].session.get_inputs() if item.name.startswith(PAST)):
             given[item.name] = torch.zeros(len(tokens), item.shape[1], 0, item.shape[3])
-        fed = replace(setup.batch, inputs=given | {_BRANCH: torch.tensor([False])} | setup.batch.inputs)
+        fed = replace(setup.batch, inputs=given | {BRANCH: torch.tensor([False])} | setup.batch.inputs)
         return self.decoders[0].first_differing_layer(reference, setup, limit, fed)
 
     @property

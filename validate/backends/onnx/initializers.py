@@ -12,7 +12,8 @@ from zoo.checkpoints.arrays import from_array
 from zoo.checkpoints.encodings.onnx_graph import original_name
 from zoo.checkpoints.reading import open_source
 from zoo.errors import BadInput
-from zoo.validate.backends.onnx.structure import HALVES, nodes_of, read_graph, used_names
+from zoo.models.onnx.graph import read_graph
+from zoo.validate.backends.onnx.structure import HALVES, nodes_of, used_names
 from zoo.validate.core.findings import Gap
 from zoo.validate.core.stored import Weight, declares_compensation, decoded
 

@@ -14,7 +14,6 @@ from torch import nn
 from zoo.models.batch import named_tensors
 from zoo.validate.backends.module.eager import EagerRuntime
 from zoo.validate.backends.module.reference.twins import layers_of
-from zoo.validate.backends.onnx.true_float16 import has_float16, rounding_each_node
 from zoo.validate.core import metrics
 from zoo.validate.core.decisions import Recorder
 from zoo.validate.core.runtime import Runtime, Setup
@@ -22,10 +21,10 @@ from zoo.validate.core.runtime import Runtime, Setup
 _SAMPLED = 2048
 
 
-def showing_every_value(model: onnx.ModelProto, on_a_cpu: bool) -> tuple[onnx.ModelProto, dict[str, str]]:
+def showing_every_value(model: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str, str]]:
     """And the node that makes each."""
     makers = {name: node.name or name for node in model.graph.node for name in node.output if name}
-    model = rounding_each_node(model) if on_a_cpu and has_float16(model) else copy.deepcopy(model)
+    model = copy.deepcopy(model)
     known = {output.name for output in model.graph.output}
     model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in makers if name not in known)
     return model, makers

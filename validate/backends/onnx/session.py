@@ -1,14 +1,14 @@
-"""Runs an ONNX graph in ONNX Runtime, on the CPU or on the CUDA provider."""
+"""Runs an ONNX graph in ONNX Runtime."""
 
 import json
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import onnx
@@ -16,59 +16,66 @@ import onnxruntime
 import torch
 
 from zoo.checkpoints.checkpoint import listing
-from zoo.errors import BadInput, GpuUnavailable, ZooError, blaming
+from zoo.errors import BadInput, ZooError, blaming
 from zoo.models.batch import Batch
+from zoo.models.onnx.graph import read_graph
 from zoo.validate.backends.onnx import locating
-from zoo.validate.backends.onnx.structure import narrow_arithmetic, read_graph
-from zoo.validate.backends.onnx.true_float16 import has_float16, rounding_each_node, unoptimized
+from zoo.validate.backends.onnx.providers import Provider
+from zoo.validate.backends.onnx.structure import narrow_arithmetic
+from zoo.validate.backends.onnx.true_float16 import has_float16
 from zoo.validate.backends.onnx.unrounding import NoFloatForm, unrounded, with_constants
+from zoo.validate.backends.onnx.values import as_tensor, named_arrays
+from zoo.validate.core.findings import Gap
 from zoo.validate.core.runtime import HALVES, Observation, Profile, Refused, RunFailed, Runtime, Setup, Tensors
-from zoo.validate.devices import accelerators, flags
+from zoo.validate.devices import flags
 from zoo.validate.devices.accelerators import is_gpu
 
 _SIZE_GUARD = "size_guard/"  # zoo's graphs fail in a node of this name at sizes that they were not exported for
-# The provider can't do without cuDNN. These choose its fallback engines, and attention that is not fused.
-_PLAIN_KERNELS = {"cudnn_conv_algo_search": "DEFAULT", "sdpa_kernel": 16}
 Feed = dict[str, np.ndarray]
 _TYPES = {"float": np.float32, "double": np.float64}
+_ON_THE_CPU = Provider()
 
 
 class OnnxRuntime(Runtime):
     executor = "onnxruntime"
-    why_no_layers = "ONNX Runtime fuses the layers"
+    why_no_layers: str | None = "ONNX Runtime fuses the layers"
     why_no_generation = None
 
     def __init__(
         self,
         path: Path,
-        device: torch.device = accelerators.CPU,
-        precision: str = "fp32",
-        algorithms: str = "reproducible",
+        provider: Provider = _ON_THE_CPU,
         changed: onnx.ModelProto | None = None,
-        plain_kernels: bool = False,
+        is_unrounded: bool = False,
     ) -> None:
         """A `changed` graph runs in the place of the file's, with the same side files."""
         super().__init__()
-        check_precision(precision)
-        self.path, self.device, self.precision, self.algorithms = path, device, precision, algorithms
-        self.plain_kernels = plain_kernels
-        self.changed, self._narrow = changed, None if changed else narrow_arithmetic(read_graph(path))
+        self.path, self.provider, self.changed, self.is_unrounded = path, provider, changed, is_unrounded
+        self.device, self.precision = provider.device, provider.precision
+        self._narrow = None if is_unrounded else narrow_arithmetic(self.model())
         self.stored_type = HALVES.get(self._narrow or "")
-        self.session = self.open_session(changed)
-        self._placement_checked = not is_gpu(device)
+        self.session = self._session()
+        self._placement_checked = provider.is_cpu
         self.takes_any_batch_size = not any(
             isinstance(next(iter(one.shape), ""), int) for one in self.session.get_inputs()
         )
         self._fed: list[Feed] | None = None  # while it is being prepared for timing
 
+    def model(self) -> onnx.ModelProto:
+        """It is as large as the weights, and so is read when it is needed."""
+        return self.changed or read_graph(self.path)
+
     @property
     def arithmetic(self) -> str:
         return self._narrow or self.precision
 
-    def float_copy(self) -> "OnnxRuntime | None":
+    @property
+    def device_name(self) -> str:
+        return self.provider.label
+
+    def float_copy(self) -> Self | None:
         try:
-            graph = self._narrow and unrounded(read_graph(self.path))
-            return OnnxRuntime(self.path, accelerators.CPU, "fp32", self.algorithms, graph) if graph else None
+            return type(self)(self.path, _ON_THE_CPU, unrounded(self.model()), True) if self._narrow else None
         except (NoFloatForm, BadInput) as error:
             self.note(f"the graph has no float32 copy, for this: {error}")
             return None
@@ -85,15 +92,13 @@ class OnnxRuntime(Runtime):
 
     def without_library_kernels(self) -> Iterator[tuple[str, "OnnxRuntime"]]:
         if is_gpu(self.device):
-            yield (
-                flags.CUDNN,
-                OnnxRuntime(self.path, self.device, self.precision, self.algorithms, self.changed, True),
-            )
+            yield flags.CUDNN, type(self)(self.path, replace(self.provider, plain_kernels=True), self.changed)
 
     def compute(self, feed: Feed) -> list[Any]:
         """In the types that the graph declares. What is timed is `session`, as a user would run it."""
         if not self._placement_checked:
-            refuse_cpu_fallback(self._trace(feed, runs=1))
+            left = self.provider.left_to_others(self._trace(feed, runs=1))
+            self.gap(Gap.of(f"operators on {self.device_name}", left, "ONNX Runtime falls back to another provider"))
             self._placement_checked = True
         if self._fed is not None:
             self._fed.append(feed)
@@ -102,45 +107,26 @@ class OnnxRuntime(Runtime):
 
     @cached_property
     def _in_true_float16(self) -> Any:
-        if not (self._narrow and self.device.type == "cpu" and has_float16(graph := read_graph(self.path))):
+        if not (self._narrow and self.provider.is_cpu and has_float16(graph := self.model())):
             return None
         self.note("each float16 result was rounded, as on a GPU. ONNX Runtime's CPU provider alone would use float32")
-        return self.open_session(rounding_each_node(graph), unoptimized())
+        return self.provider.in_its_types(graph, self.path)
 
-    def open_session(self, changed: onnx.ModelProto | None, options: onnxruntime.SessionOptions | None = None) -> Any:
+    def _session(self, options: onnxruntime.SessionOptions | None = None) -> Any:
         options = options or onnxruntime.SessionOptions()
-        model = changed.SerializeToString() if changed else str(self.path)
-        if changed:
-            folder = str(self.path.absolute().parent)
-            options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+        if self.is_unrounded:
             options.add_session_config_entry("session.disable_quant_qdq", "1")
-        options.log_severity_level = 4
-        options.intra_op_num_threads = torch.get_num_threads()
-        providers: list[Any] = ["CPUExecutionProvider"]
-        if is_gpu(self.device):
-            provider = required_provider(self.device)
-            onnxruntime.preload_dlls()
-            search = "HEURISTIC" if self.algorithms == "reproducible" else "EXHAUSTIVE"
-            settings: dict[str, Any] = {"device_id": self.device.index, "use_tf32": int(self.precision == "tf32")}
-            settings |= _PLAIN_KERNELS if self.plain_kernels else {"cudnn_conv_algo_search": search}
-            providers = [(provider, settings)]
-        with blaming(f"ONNX Runtime can't load {self.path.name}"):
-            session = onnxruntime.InferenceSession(model, options, providers, enable_fallback=False)
-        if is_gpu(self.device) and session.get_providers()[0] != providers[0][0]:
-            raise GpuUnavailable(
-                "ONNX Runtime's CUDA provider did not start. It needs matching CUDA and cuDNN libraries."
-            )
-        return session
+        return self.provider.session(self.changed, self.path, options)
 
     def run(self, setup: Setup) -> Observation:
-        feeds = self.feeds(setup.batch)
-        pairs = (zip(item.shape, feeds[0][item.name].shape, strict=False) for item in self.session.get_inputs())
+        feeds, names = self.feeds(setup.batch), [output.name for output in self.session.get_outputs()]
+        with self.running(setup.batch, feeds[0]):
+            return observed([dict(zip(names, self.compute(feed), strict=True)) for feed in feeds])
+
+    def running(self, batch: Batch, feed: Feed) -> AbstractContextManager[None]:
+        pairs = (zip(item.shape, feed[item.name].shape, strict=False) for item in self.session.get_inputs())
         has_other_sizes = any(isinstance(fixed, int) and fixed != size for sizes in pairs for fixed, size in sizes)
-        with running(f"fails in {self.path.name} on a batch of shape {setup.batch.shape}", has_other_sizes):
-            pieces = [self.compute(feed) for feed in feeds]
-            joined = [parts[0] if len(parts) == 1 else np.concatenate(parts) for parts in zip(*pieces, strict=True)]
-            names = [output.name for output in self.session.get_outputs()]
-            return Observation({name: torch.tensor(values) for name, values in zip(names, joined, strict=True)})
+        return running(f"fails in {self.path.name} on a batch of shape {batch.shape}", has_other_sizes)
 
     def repeating(self, setup: Setup) -> AbstractContextManager[Callable[[], object]]:
         return nullcontext(without_copies([self], lambda: self.run(setup)))
@@ -154,8 +140,9 @@ class OnnxRuntime(Runtime):
     def with_values(self, tensors: Tensors) -> "OnnxRuntime":
         """Only a float copy can hold them. Of several graphs, each one's tensors have its file's name before theirs."""
         values = {name.removeprefix(f"{self.path.name}: "): held.numpy() for name, held in tensors.items()}
-        graph = self.changed and with_constants(self.changed, values)
-        return OnnxRuntime(self.path, self.device, self.precision, self.algorithms, graph) if graph else self
+        if not (self.is_unrounded and self.changed):
+            return self
+        return OnnxRuntime(self.path, self.provider, with_constants(self.changed, values), True)
 
     def first_differing_layer(
         self, reference: Runtime, setup: Setup, limit: float, fed: Batch | None = None
@@ -164,8 +151,9 @@ class OnnxRuntime(Runtime):
         with suppress(ZooError), blaming("a graph may run only when it is optimized"):
             feed = self.feeds(fed or setup.batch)[0]
             setup = replace(setup, batch=setup.batch.rows(slice(len(next(iter(feed.values()))))))
-            graph, makers = locating.showing_every_value(self.changed or read_graph(self.path), not is_gpu(self.device))
-            values = dict(zip(makers, self.open_session(graph, unoptimized()).run(list(makers), feed), strict=True))
+            graph, makers = locating.showing_every_value(self.model())
+            session = self.provider.in_its_types(graph, self.path, is_optimized=False)
+            values = dict(zip(makers, session.run(list(makers), feed), strict=True))
             if name := locating.first_overflow(values):
                 self.note(f"the first result that float16 can't hold is that of {makers[name]}")
             return locating.first_differing_layer(reference, setup, values, limit)
@@ -193,7 +181,8 @@ class OnnxRuntime(Runtime):
         ]
 
     def profile(self, setup: Setup) -> Profile:
-        events = self._trace(self.feeds(setup.batch)[0], runs=2)
+        with blaming(f"{self.path.name} fails"):
+            events = self._trace(self.feeds(setup.batch)[0], runs=2)
         warm = max(event["ts"] for event in events if event["name"] == "model_run")
         seconds: Counter[str] = Counter()
         for event in events:
@@ -206,10 +195,9 @@ class OnnxRuntime(Runtime):
         with tempfile.TemporaryDirectory(prefix="zoo-") as folder:
             options = onnxruntime.SessionOptions()
             options.enable_profiling, options.profile_file_prefix = True, f"{folder}/trace"
-            session = self.open_session(self.changed, options)
-            with blaming(f"{self.path.name} fails"):
-                for _ in range(runs):
-                    session.run(None, feed)
+            session = self._session(options)
+            for _ in range(runs):
+                session.run(None, feed)
             return list(json.loads(Path(session.end_profiling()).read_bytes()))
 
 
@@ -244,10 +232,17 @@ def _with_defaults(batch: Batch, names: list[str]) -> Batch:
     return replace(batch, inputs=batch.inputs | more)
 
 
-def required_provider(device: torch.device) -> str:
-    if (name := accelerators.ACCELERATORS[device.type].ONNX_PROVIDER) not in onnxruntime.get_available_providers():
-        raise GpuUnavailable("this ONNX Runtime has no CUDA provider. Install onnxruntime-gpu, or use --device cpu.")
-    return name
+def observed(pieces: Sequence[Mapping[str, Any]], inner: Mapping[str, Any] | None = None) -> Observation:
+    """Of the outputs for each piece of a batch."""
+    flat = [dict(pair for name, value in piece.items() for pair in named_arrays(name, value)) for piece in pieces]
+    parts = {name: [piece[name] for piece in flat] for name in flat[0]}
+    outputs = {name: np.concatenate(np.atleast_1d(*held)) if held[1:] else held[0] for name, held in parts.items()}
+    shown = {name: as_tensor(held) for name, held in (inner or {}).items() if isinstance(held, np.ndarray)}
+    return Observation({name: as_tensor(held) for name, held in outputs.items()}, inner=shown)
+
+
+def in_piece(name: str, at: int) -> str:
+    return f"{name} (piece {at + 1})" if at else name
 
 
 @contextmanager
@@ -258,24 +253,6 @@ def running(how: str, may_refuse: bool = False) -> Iterator[None]:
     except BadInput as error:
         is_refused = may_refuse or _SIZE_GUARD in str(error.__cause__)
         raise (Refused(f"the graph {error}") if is_refused else RunFailed(str(error))) from error.__cause__
-
-
-def check_precision(precision: str) -> None:
-    if precision not in ("fp32", "tf32"):
-        raise BadInput(f"an ONNX graph has its own precision: convert it with --dtype, not --precision {precision}.")
-
-
-def refuse_cpu_fallback(events: list[dict[str, Any]]) -> None:
-    """Arithmetic on shapes is on the CPU by design. Work on more than a few values is a fallback."""
-    on_cpu = {
-        details["op_name"]
-        for details in (event.get("args", {}) for event in events)
-        if details.get("provider") == "CPUExecutionProvider" and int(details.get("output_size", 0)) > 256
-    }
-    if on_cpu:
-        raise GpuUnavailable(
-            f"ONNX Runtime would run {listing(sorted(on_cpu))} on the CPU, not the GPU. Use --device cpu."
-        )
 
 
 def as_input(tensor: torch.Tensor, declared: str) -> np.ndarray:

@@ -1,22 +1,14 @@
-"""Reads a graph without its side files, and says what it computes in."""
+"""The parts of a graph, and what it computes in."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import onnx
 from onnx import TensorProto
 
-from zoo.errors import blaming
-
 HALVES = {TensorProto.BFLOAT16: "bf16", TensorProto.FLOAT16: "fp16"}
 TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
 _INTEGER_OPERATORS = ("quantize", "qlinear", "integer", "qgemm", "qattention", "qembed", "qmoe", "nbits", "bnb4")
-
-
-def read_graph(path: Path) -> onnx.ModelProto:
-    with blaming(f"{path} is not a valid ONNX file"):
-        return onnx.load(path, format="protobuf", load_external_data=False)
 
 
 def bodies_of(model: onnx.ModelProto) -> Iterator[Any]:
@@ -40,7 +32,7 @@ def used_names(model: onnx.ModelProto) -> set[str]:
     return {*outputs, *(name for node in nodes_of(model) for name in node.input)}
 
 
-def is_integer(node: onnx.NodeProto) -> bool:
+def is_integer(node: Any) -> bool:
     return any(word in node.op_type.lower() for word in _INTEGER_OPERATORS)
 
 

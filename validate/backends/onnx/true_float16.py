@@ -6,7 +6,6 @@ Left alone, it computes a run of float16 nodes in float32, and so hides every ov
 import copy
 
 import onnx
-import onnxruntime
 from onnx import TensorProto, helper
 
 from zoo.validate.backends.onnx.structure import bodies_of, declared_types
@@ -21,7 +20,7 @@ def has_float16(model: onnx.ModelProto) -> bool:
 
 
 def rounding_each_node(model: onnx.ModelProto) -> onnx.ModelProto:
-    """To be run with `unoptimized()`. Sums inside one node stay in float32, as in most kernels.
+    """To be run with the optimizer off. Sums inside one node stay in float32, as in most kernels.
 
     Each result passes through two Identity nodes. The provider has a float16 kernel for those, so it must store the
     value in its declared type. One alone it would widen with its neighbours. Other types pass unchanged, so no type
@@ -40,9 +39,3 @@ def rounding_each_node(model: onnx.ModelProto) -> onnx.ModelProto:
                     barriers.append(helper.make_node("Identity", [stored], [name]))
             body.node.extend([node, *barriers])
     return model
-
-
-def unoptimized() -> onnxruntime.SessionOptions:
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return options

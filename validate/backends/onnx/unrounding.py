@@ -13,6 +13,7 @@ from zoo.validate.backends.onnx.structure import HALVES, TYPE_ATTRIBUTES, bodies
 
 _FUSE_AN_ACTIVATION = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Add", "BatchNormalization", "InstanceNormalization")
 _OWN_ATTRIBUTES = ("channels_last", "opset")  # of the integer forms
+_PART_OF = "/unrounded."
 
 
 class NoFloatForm(Exception):
@@ -31,6 +32,11 @@ def unrounded(model: onnx.ModelProto) -> onnx.ModelProto:
         del body.node[:]
         body.node.extend(nodes)
     return model
+
+
+def original_label(label: str) -> str:
+    """Of the integer node that a float copy's node stands for."""
+    return label.partition(_PART_OF)[0]
 
 
 def with_constants(model: onnx.ModelProto, values: Mapping[str, np.ndarray]) -> onnx.ModelProto:
@@ -80,9 +86,11 @@ class _Lowering:
             return
         if (lower := _LOWERINGS.get(node.op_type)) is None:
             raise NoFloatForm(node.op_type)
-        results = lower(self, node, [*node.input, *[""] * 12])
+        start, results = len(self.nodes), lower(self, node, [*node.input, *[""] * 12])
         for result, name in zip([results] if isinstance(results, str) else results, node.output, strict=False):
             self.nodes += [helper.make_node("Identity", [result], [name])] if name and name != result else []
+        for made in (made for made in self.nodes[start:] if not made.name):
+            made.name = f"{node.name or f'{node.op_type} ({node.output[0]})'}{_PART_OF}{next(self._numbers)}"
 
     def op(self, kind: str, *inputs: str, **attributes: Any) -> str:
         self.nodes.append(helper.make_node(kind, inputs, [name := f"unrounded.{next(self._numbers)}"], **attributes))

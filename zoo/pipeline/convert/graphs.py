@@ -99,15 +99,20 @@ def save_folder(
     model = origin.model()
     with staged_folder(dest, asked.force) as folder:
         provenance = origin.provenance.final()
+        (folder / model_files.GRAPHS).mkdir()
         written = [
             path
             for name, graph in graphs.items()
-            for path in files.write(files.noted(graph, provenance), folder / name)
+            for path in files.write(files.noted(graph, provenance), folder / model_files.GRAPHS / name)
         ]
         for name, source in with_the_adapters_tokenizer(companions_of(model.record), origin).files.items():
             copy_companion(source, folder / name)
             written.append(folder / name)
         written += _settle_config(folder / model_files.CONFIG, model.module, asked)
+        if sides := [path.name.removesuffix("_data") for path in written if path.name.endswith(".onnx_data")]:
+            config = model_config.read_config(folder / model_files.CONFIG)  # transformers.js fetches none unless told.
+            settings = config.get("transformers.js_config", {}) | {"use_external_data_format": dict.fromkeys(sides, 1)}
+            write_config(folder / model_files.CONFIG, config | {"transformers.js_config": settings})
         approve(written[0] if origin.adapter else folder)  # An adapter's tokenizer is meant to differ from its base's.
     return [dest / path.relative_to(folder) for path in written]
 

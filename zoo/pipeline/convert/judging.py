@@ -33,9 +33,10 @@ class Judge:
     report: Report  # the latest
 
     def __init__(
-        self, model: Model, asked: ConvertOptions, result: Conversion, batch: BatchOptions | None = None
+        self, model: Model | Subject, asked: ConvertOptions, result: Conversion, batch: BatchOptions | None = None
     ) -> None:
-        self.asked, self.result, self.reference = asked, result, of_model(model, Request())
+        self.asked, self.result = asked, result
+        self.reference = model if isinstance(model, Subject) else of_model(model, Request())
         self.task = task_for(self.reference, batch or asked)
 
     def approve(
@@ -115,7 +116,7 @@ def _in_words(reports: Sequence[Report], batches: Sequence[Batch]) -> list[str]:
     worst = {row.name: row for row in (*rows, *sorted(rows, key=lambda row: row.error or 0.0))}
     ran = [row for row in worst.values() if row.name.endswith(("outputs", *limits.GENERATION))]
     same = [row.name for row in worst.values() if row.stage == "weights"]
-    shapes = " and ".join(str(list(next(iter(batch.tensors.values())).shape)) for batch in batches if ran)
+    shapes = " and ".join(str(list(held.shape)) for batch in batches if ran for held in [*batch.tensors.values()][:1])
     return [
         *[f"compared with the model's: {', '.join(same)}"] * bool(same),
         *[f"validated in {reports[0].executor} on {reports[0].device} at {shapes}: {len(worst)} checks passed"]

@@ -16,7 +16,7 @@ from zoo.validate.core.runtime import Setup
 
 def with_shipped_photographs(task: Task, own: Samples) -> Samples:
     """Unless the photographs give larger activations than the user's images: they would then only widen the ranges."""
-    if not isinstance(task.medium, Images):
+    if not isinstance(task.medium, Images) or task.model.record.library == "onnx":
         return own
     batch, crops = own.pieces[0], task.shipped("calibration")[0]
     if 2 * batch.size >= len(crops):

@@ -14,6 +14,7 @@ from zoo.checkpoints.reading import open_source
 from zoo.errors import BadInput, from_os_error
 from zoo.flags import takes
 from zoo.models import sources
+from zoo.models.onnx.finding import graph_of
 from zoo.models.sources import Source
 from zoo.options import ConvertOptions
 from zoo.pipeline.convert.origin import Origin, in_float32, of_module, open_origin
@@ -33,7 +34,10 @@ def convert_checkpoint(source: "Source | nn.Module", dest: Source, asked: Conver
     """
     path = Path(dest).expanduser()
     result = Conversion(table.output_format(dest, asked.to))
-    target = next(row for row in TARGETS if row.takes(result.format, asked))
+    is_named = result.format == table.ONNX and not (asked.model or asked.base)
+    graph = graph_of(source, asked) if is_named else None
+    source = graph or source
+    target = next(row for row in TARGETS if row.takes(result.format, asked) and (graph or not row.is_of_a_graph))
     try:
         with ExitStack() as opened:
             origin = _open(source, path, asked, target, result.format, opened)
@@ -61,7 +65,9 @@ def _open(
         origin = of_module(source, asked, opened, target.is_traced)
         origin.notes += ["the inputs were not run: this format needs none"] if is_idle else []
         return origin
-    needs_model = target.is_traced or target.has_config or asked.quantize == "int8-dynamic"
+    needs_model = (
+        target.is_traced or target.has_config or (asked.quantize == "int8-dynamic" and not target.is_of_a_graph)
+    )
     model, file = _model_and_file(source, asked, needs_model)
     if needs_model and model is None and not asked.base:
         _refuse_an_adapter(source)

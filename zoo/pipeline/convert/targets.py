@@ -28,6 +28,7 @@ class Target(NamedTuple):
     takes: Callable[[str, ConvertOptions], bool]  # the format, and the options
     modes: tuple[str, ...]  # of --quantize
     is_traced: bool = False  # It is made by running the model.
+    is_of_a_graph: bool = False  # Its source is an ONNX file, which is a model by itself.
     has_config: bool = False  # It holds a transformers model under its saved names, with its settings and tokenizer.
 
     @property
@@ -37,7 +38,7 @@ class Target(NamedTuple):
     def refuse_unused(self, asked: ConvertOptions, has_model: bool) -> None:
         """An option that would change nothing is refused, never ignored."""
         if asked.quantize not in (None, *self.modes):
-            others = " or ".join(other.noun for other in reversed(TARGETS) if asked.quantize in other.modes)
+            others = " or ".join(dict.fromkeys(one.noun for one in reversed(TARGETS) if asked.quantize in one.modes))
             raise BadInput(
                 f"for {self.noun}, --quantize takes {', '.join(self.modes)}. For the codes of {asked.quantize}, "
                 f"write {others}."
@@ -48,11 +49,12 @@ class Target(NamedTuple):
         for names, what in _NEEDS.items():
             if found := given(asked, *(name for name in names if name not in used)):
                 raise BadInput(f"{found[0]} does not apply to {self.noun} with these options: it needs {what}.")
-        if asked.quantize not in (None, "int8-weights") and not has_model:
+        if asked.quantize not in (None, "int8-weights") and not (has_model or self.is_of_a_graph):
             raise BadInput(f"{asked.quantize} needs the model's layers: add --model MODEL.")
 
 
 TARGETS = [
+    Target("from_graph", "an .onnx file", lambda to, asked: to == ONNX, (*INT8_MODES, INT4), is_of_a_graph=True),
     Target(
         "to_onnx",
         "an .onnx file",

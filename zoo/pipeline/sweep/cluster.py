@@ -1,6 +1,7 @@
 """Runs jobs on a Dask cluster. The workers share no disk with the sweep, so each job's files travel with it."""
 
 import logging
+import os
 import tempfile
 import time
 import warnings
@@ -11,6 +12,7 @@ from pathlib import Path
 from zoo.checkpoints.reading import locate
 from zoo.errors import BadInput, Unavailable, brief, install_hint, warn
 from zoo.models import registry
+from zoo.models.onnx.finding import folder_of
 from zoo.pipeline.jobs import Job, Result
 from zoo.pipeline.sweep import files
 from zoo.pipeline.sweep.local import Earlier, run_isolated
@@ -82,6 +84,11 @@ def pack(job: Job) -> tuple[Job, dict[str, bytes]]:
     options, shipped = dict(job.options), {}
 
     def ship_code(model: str, place: str) -> str:
+        if os.path.isfile(model):  # a graph
+            home = folder_of(Path(model))
+            paths = {Path(place, one.absolute().relative_to(home)): one for one in files.files_of("model", model)}
+            shipped.update({str(name): path.read_bytes() for name, path in paths.items()})
+            return str(next(iter(paths)))
         if (folder := files.factory_folder(model)) is None or not folder.is_dir():
             return model
         is_file = ".py:" in model.lower()

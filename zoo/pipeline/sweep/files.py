@@ -4,9 +4,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from zoo.checkpoints.huggingface.model_files import is_companion
 from zoo.checkpoints.reading import locate, open_file
+from zoo.checkpoints.replacing import named_by
 from zoo.errors import BadInput
 from zoo.models import registry, sources
+from zoo.models.onnx.finding import folder_of
 
 PATH_OPTIONS = ("checkpoint", "candidate", "map_file", "inputs", "expect", "data")
 _GRAPH_FILES = ("*-symbol.json", "*predict*.pb")  # They say how a ported checkpoint's batch norm was set.
@@ -20,6 +23,8 @@ def files_of(option: str, value: str) -> list[Path]:
     if path.is_dir():
         return sorted(member for member in path.rglob("*") if member.is_file())
     found = [locate(path)]
+    if option == "model":  # A graph's tokenizer or processor lies beside it.
+        return [*found, *named_by(path), *sorted(one for one in folder_of(path).iterdir() if is_companion(one.name))]
     if option != "map_file":
         with suppress(BadInput), open_file(found[0]) as checkpoint:
             found = checkpoint.paths

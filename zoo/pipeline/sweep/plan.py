@@ -1,5 +1,6 @@
 """Turns names, patterns and lists of settings into jobs."""
 
+import os
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from itertools import product
@@ -9,6 +10,7 @@ from zoo.checkpoints.checkpoint import listing
 from zoo.errors import BadInput, warn
 from zoo.flags import parse_devices, some_of
 from zoo.models import registry
+from zoo.models.onnx.finding import graph_of
 from zoo.options import ABOUT_TRAINING, EXECUTORS, ONNX_EXECUTOR, PRECISIONS, STORED, ValidateOptions
 from zoo.pipeline.jobs import Job
 from zoo.validate.policy import records
@@ -76,7 +78,9 @@ def _models(names: Sequence[str]) -> dict[str, bool]:
     """Each model, and whether it was named and not only matched."""
     found: dict[str, bool] = {}
     for name in names:
-        if ":" in name or not set(name) & set("*?["):
+        if graph := ":" not in name and graph_of(name):  # A folder stands for its graph.
+            found[str(graph) if os.path.isdir(name) else name] = True
+        elif ":" in name or not set(name) & set("*?["):
             found[registry.resolve(name).name] = True
         elif matches := [known for known in registry.REGISTRY if fnmatchcase(known, name.lower())]:
             found |= {known: found.get(known, False) for known in matches}

@@ -20,8 +20,10 @@ from zoo.checkpoints.io import atomic
 from zoo.download import urls
 from zoo.models import registry, sources
 from zoo.models.companions import companions_in
+from zoo.models.onnx.finding import graph_of
 from zoo.models.records import HubFile, ModelRecord
 from zoo.options import ModelOptions
+from zoo.options.shared import Building
 from zoo.pipeline.jobs import Job, Result
 from zoo.pipeline.sweep.files import PATH_OPTIONS, files_of
 from zoo.pipeline.sweep.reads import ZOO_FOLDERS, Reads, state_of
@@ -29,6 +31,7 @@ from zoo.validate.policy import records
 
 # They start the names of variables that choose a library's kernels.
 _ARITHMETIC = ("ATEN_", "CUBLAS", "CUDNN_", "DNNL_", "MKL_", "NVIDIA_TF32", "ONEDNN_", "ORT_", "TORCH_")
+_OF_WEIGHTS = ("checkpoint", "random_weights", "model_args")
 
 
 def work(request: Mapping[str, Any]) -> Result | None:
@@ -95,6 +98,8 @@ def identify(job: Job, given: Mapping[str, list[Path]] | None = None) -> str:
 
 
 def _built(name: str, options: Mapping[str, Any]) -> tuple[str, str, str]:
+    if graph := graph_of(name, Building(**{key: options[key] for key in _OF_WEIGHTS if options.get(key)})):
+        return hash_files(files_of("model", str(graph))), graph.name, ""
     from zoo.models.build import build
     from zoo.models.torch_state import from_torch
     from zoo.validate.backends.module.state import starting_weights

@@ -35,6 +35,8 @@ def case_of(reference: Subject, candidate: Subject, asked: ValidateOptions, held
     if (longest := candidate.runtime.longest_text) and longest <= WINDOW and asked.inputs is None:
         asked = replace(asked, input_shape=asked.input_shape or (longest,))
     task, samples = task_for(reference, asked), None
+    if reference.model.record.library == "onnx":
+        asked.refuse(("save_run", "exact"), "the model is an ONNX graph")
     if not rounding_of(candidate, reference.standard):
         asked.refuse(FLOORS, "it is for a quantized or half-precision candidate")
     elif asked.inputs is None and not (asked.batch_size or asked.expect):
@@ -44,7 +46,7 @@ def case_of(reference: Subject, candidate: Subject, asked: ValidateOptions, held
         batch = _labelled(samples.pieces[0], asked)
     candidate = ready_for(batch, candidate, task, asked, held)
     runtime = candidate.runtime
-    if not (asked.data or asked.inputs is not None or asked.expect or runtime.takes(batch)):
+    if not (asked.data or asked.inputs is not None or asked.expect or runtime.judges_its_nodes or runtime.takes(batch)):
         with suppress(BadInput):  # A graph's inputs may be fixed to the model's own shape.
             if runtime.takes(plain := batch_for(Task(task.model, asked.input_shape), asked)):
                 batch, samples = plain, None

@@ -12,7 +12,7 @@ def heading_of(
 ) -> Report:
     """`environment` is that of another machine, whose run is judged here."""
     runtime, batch = case.candidate.runtime, case.batch
-    report = Report(model.record.name, model.weights, case.candidate.label, str(runtime.device))
+    report = Report(model.record.name, model.weights, case.candidate.label, runtime.device_name)
     report.precision, report.executor, report.algorithms = runtime.precision, runtime.executor, algorithms
     report.batch, report.task = f"{batch.shape.replace(';', ' and ')} ({batch.kind})", case.task.name
     report.mapping, report.tolerances_detail, report.optimizer = model.mapping, record.detail, str(case.optimizer)

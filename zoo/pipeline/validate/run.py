@@ -100,6 +100,8 @@ def _here(model: str | nn.Module, asked: ValidateOptions, policy: Policy) -> Rep
 def _of_a_saved_run(model: str | nn.Module, asked: ValidateOptions, policy: Policy) -> Report:
     saved = saved_runs.load(path := os.fspath(asked.run or ""))
     reference = subjects.reference_of(model, replace(asked, seed=asked.seed or saved.settings.seed))
+    if reference.model.record.library == "onnx":
+        asked.refuse(("run",), "the model is an ONNX graph")
     asked = saving.as_it_was_made(saved, reference, asked)
     asked.refuse(FLOORS, "the floors were judged where the run was made")
     carried = [row for row in saved.checks if row.stage in ("weights", *asked.checks) or row.fails]

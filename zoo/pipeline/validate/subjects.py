@@ -14,6 +14,7 @@ from zoo.errors import BadInput
 from zoo.flags import given
 from zoo.models import registry
 from zoo.models.batch import Batch
+from zoo.models.onnx.finding import graph_of
 from zoo.options import ABOUT_TRAINING, ONNX_EXECUTOR, ValidateOptions
 from zoo.pipeline.validate import memory
 from zoo.progress import progress
@@ -22,7 +23,6 @@ from zoo.validate.backends import table
 from zoo.validate.backends.module.eager import EagerRuntime
 from zoo.validate.core.runtime import Setup
 from zoo.validate.core.subject import Request, Subject
-from zoo.validate.devices.accelerators import is_gpu
 
 _ONLY_IN_TORCH = ("executor", "precision", "exact", "save_run", "expect", "freeze_norm", *ABOUT_TRAINING)
 
@@ -33,7 +33,8 @@ def request_of(asked: ValidateOptions) -> Request:
     flags += [f"--device {asked.device}"] * (asked.device not in ("auto", "cpu"))
     how = asked.device, asked.precision, asked.executor, asked.algorithms, asked.candidate_optimizer
     reading = (None, None) if asked.checkpoint else (asked.key, asked.map_file)
-    return Request(*how, replace(asked, key=None, map_file=None).model_options(None), *reading, next(iter(flags), None))
+    building = replace(asked, key=None, map_file=None).model_options(None)
+    return Request(*how, building, *reading, next(iter(flags), None), asked.provider)
 
 
 def reference_of(model: str | nn.Module, asked: ValidateOptions) -> Subject:
@@ -46,7 +47,7 @@ def reference_of(model: str | nn.Module, asked: ValidateOptions) -> Subject:
             raise BadInput(
                 "a module has its own weights: checkpoint=, model_args= and random_weights= need a model's name."
             )
-    elif not os.path.isfile(model):
+    elif not (os.path.isfile(model) or graph_of(model, options)):
         with warnings.catch_warnings(action="ignore"):  # Building it says how the name is read.
             record = replace(registry.resolve(os.fspath(model)), without_head=options.without_head)
         memory.before_building(record, asked)
@@ -64,17 +65,18 @@ def ready_for(batch: Batch, subject: Subject, task: Task, asked: ValidateOptions
     """Under the executor onnxruntime a module becomes a temporary ONNX file."""
     runtime = subject.runtime
     if asked.executor != ONNX_EXECUTOR or not isinstance(runtime, EagerRuntime):
+        if runtime.executor != ONNX_EXECUTOR:
+            asked.refuse(("provider",), "it is for an ONNX graph, or for --executor onnxruntime")
         return subject
     from zoo.converters.onnx import files
     from zoo.converters.onnx.export import export
-    from zoo.validate.backends.onnx.session import OnnxRuntime, check_precision, required_provider
+    from zoo.validate.backends.onnx.providers import Provider
+    from zoo.validate.backends.onnx.session import OnnxRuntime
 
-    check_precision(asked.precision)
-    if is_gpu(runtime.device):
-        required_provider(runtime.device)  # before the export, which takes a while
+    provider = Provider.of(request_of(asked))  # before the export, which takes a while
     path = Path(held.enter_context(tempfile.TemporaryDirectory(prefix="zoo-")), "export.onnx")
     with EagerRuntime(runtime.module, pairing=runtime.pairing, dtype=torch.float32).prepared(
         Setup(batch, subject.weights)
     ):
         files.write(export(runtime.module, batch, axes=task.axes(batch), may_be_fixed=True).graph, path)
-    return replace(subject, runtime=OnnxRuntime(path, runtime.device, asked.precision, asked.algorithms))
+    return replace(subject, runtime=OnnxRuntime(path, provider))

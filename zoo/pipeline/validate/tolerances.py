@@ -87,7 +87,7 @@ def _conditions(case: Case, asked: ValidateOptions) -> records.Conditions:
     return records.Conditions(
         *(
             digest_of(case.reference.weights),
-            runtime.device.type,
+            runtime.device_name.partition(":")[0],
             runtime.precision,
             runtime.executor,
             asked.algorithms,

@@ -34,7 +34,7 @@ class Audio(Medium):
 
     @cached_property
     def extractor(self) -> Any:
-        return self.companion("feature_extractor")
+        return self.model.companion("feature_extractor")
 
     @property
     def can_encode(self) -> bool:

@@ -79,14 +79,6 @@ class Medium(ABC):
         """What the model takes of a tokenizer's or a processor's result."""
         return Batch({name: encoded[name] for name in argument_names(self.module) if name in encoded}, 0, None, kind)
 
-    def companion(self, name: str) -> Any:
-        """The model's own tokenizer, image_processor or feature_extractor, if it has one."""
-        if self.model.record.library != "hf":
-            return None
-        from zoo.models import transformers_models
-
-        return getattr(transformers_models, name)(self.model.record)
-
 
 def first_layer_of(module: nn.Module) -> nn.Module | None:
     return next((layer for layer in module.modules() if list(layer.parameters(recurse=False))), None)

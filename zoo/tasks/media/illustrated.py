@@ -36,7 +36,7 @@ class IllustratedText(Medium):
 
     @cached_property
     def processor(self) -> Any:
-        found = self.companion("processor")
+        found = self.model.companion("processor")
         if self.text.tokenizer is None or not hasattr(found, "image_processor") or not hasattr(found, "tokenizer"):
             return None
         found.tokenizer.pad_token = found.tokenizer.pad_token or self.text.tokenizer.pad_token

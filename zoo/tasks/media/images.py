@@ -25,7 +25,7 @@ class Images(Medium):
 
     @cached_property
     def processor(self) -> Any:
-        return self.companion("image_processor")
+        return self.model.companion("image_processor")
 
     def samples_in(self, path: Path) -> list[Any]:
         return [Picture(path)] if pictures.is_image(path) else []

@@ -53,7 +53,7 @@ class Text(Medium):
 
     @cached_property
     def tokenizer(self) -> Any:
-        return self.companion("tokenizer")
+        return self.model.companion("tokenizer")
 
     @property
     def vocabulary(self) -> int:

@@ -18,8 +18,8 @@ from zoo.validate.backends.module.parts.recording import Program, program_of
 from zoo.validate.core.runtime import Setup
 from zoo.validate.devices import accelerators, flags
 
-SCRIPT, TENSORS = "repro.py", "repro.pt"
-_FIRST_LINE = "# Runs one block two ways, and exits 1 if the results differ by more than rounding. It needs only torch."
+SCRIPT, TENSORS = FILES = "repro.py", "repro.pt"
+FIRST_LINE = "# Runs one block two ways, and exits 1 if the results differ by more than rounding. It needs only torch."
 _TEXT = """{first_line}
 import os
 import sys
@@ -68,16 +68,6 @@ if __name__ == "__main__":
 """
 
 
-def check_folder(folder: Path) -> None:
-    """Before the run. Only zoo's own earlier script and its tensors are replaced."""
-    script = folder / SCRIPT
-    is_ours = script.is_file() and script.read_bytes().startswith(_FIRST_LINE.encode())
-    if folder.exists() and not folder.is_dir():
-        raise BadInput(f"--repro takes a folder, and {folder} is a file.")
-    if not is_ours and (taken := [name for name in (SCRIPT, TENSORS) if (folder / name).exists()]):
-        raise BadInput(f"{folder / taken[0]} exists and is not zoo's, so it is not replaced. Choose another folder.")
-
-
 def write(
     folder: Path, reference: EagerRuntime, setup: Setup, candidate: EagerRuntime, its_setup: Setup, scope: str
 ) -> list[Path]:
@@ -90,7 +80,7 @@ def write(
     with blaming("its operators can't be written down"):
         ours, theirs = _programs(excerpt, candidate, result)
     text = _TEXT.format(
-        first_line=_FIRST_LINE,
+        first_line=FIRST_LINE,
         block=block or "the model",
         result=result,
         limit=shrinking.limit_of(result, candidate),

@@ -1,0 +1,1 @@
+"""A runtime against its own graph, node by node, and the search for the nodes that are to blame."""
