@@ -130,7 +130,7 @@ KINDS = {
         {
             "zoo's static": partial(
                 changed_graph,
-                lambda graph, drawn: quantize_static(graph, {"x": drawn.calibration.numpy()}, (), False, True),
+                lambda graph, drawn: quantize_static(graph, [{"x": drawn.calibration.numpy()}], (), False, True),
             )
         },
         math.inf,

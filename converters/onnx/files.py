@@ -11,6 +11,7 @@ import onnx
 from zoo.checkpoints import notes, replacing
 from zoo.checkpoints.io import atomic
 from zoo.converters.onnx.traces import remove_stack_traces
+from zoo.errors import warn
 
 SIDE_FILE_PAST = 2**31 - 2**26  # protobuf's limit, less room for the graph itself
 _INLINE_UP_TO = 1024
@@ -40,25 +41,25 @@ def save(
     with atomic.staging(dest) as folder:
         names = [path.name for path in write(graph, folder / dest.name)]
         approve(folder / dest.name)
-        if names[1:] and dest.with_name(names[1]) in replacing.own_parts([dest]):
-            _publish_under_another_name(graph, folder, dest, force)
-            force = True
+        if names[1:] and (side := dest.with_name(names[1])).exists():
+            is_its_own = side in replacing.own_parts([dest])
+            written, force = _publish_under_another_name(graph, folder, dest, force), True
+            if not is_its_own:
+                warn(f"{side} is another file's, so the side file is {written[1].name}, which Optimum does not fetch")
+                return written
         return replacing.publish(folder, names, [dest], force)
 
 
-def _publish_under_another_name(graph: onnx.ModelProto, folder: Path, dest: Path, force: bool) -> None:
+def _publish_under_another_name(graph: onnx.ModelProto, folder: Path, dest: Path, force: bool) -> list[Path]:
     """The earlier graph needs the side file's name until a whole new pair has taken its place."""
     (interim := folder / "interim").mkdir()
     name, side, copy = f"{dest.name}.{os.urandom(4).hex()}.data", folder / f"{dest.name}_data", onnx.ModelProto()
-    try:
-        os.link(side, interim / name)
-    except OSError:  # Some file systems have no links.
-        shutil.copyfile(side, interim / name)
+    shutil.copyfile(side, interim / name)  # ONNX refuses a side file with a second link.
     copy.CopyFrom(graph)
     for entry in (entry for tensor in copy.graph.initializer for entry in tensor.external_data):
         entry.value = name if entry.key == "location" else entry.value
     (interim / dest.name).write_bytes(copy.SerializeToString(deterministic=True))
-    replacing.publish(interim, [dest.name, name], [dest], force)
+    return replacing.publish(interim, [dest.name, name], [dest], force)
 
 
 def _move_weights_out(graph: onnx.ModelProto, side: Path) -> Path:

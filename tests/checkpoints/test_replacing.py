@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 from support import assert_same_state
 
 import zoo
+from zoo.checkpoints.io import atomic
 from zoo.converters.onnx import files
 
 INDEX = "m.safetensors.index.json"
@@ -53,6 +55,18 @@ def test_a_side_file_stays_while_another_graph_names_it(keep, monkeypatch):
     assert (value_in("backup"), value_in("m.onnx")) == (1, 2)
     save_graph(3, force=True)
     assert (value_in("backup"), value_in("m.onnx"), len(os.listdir())) == (1, 3, 4)
+
+
+@pytest.mark.parametrize("survived", range(5))
+def test_a_side_file_has_optimums_name_and_a_kill_leaves_a_whole_pair(survived, monkeypatch):
+    monkeypatch.setattr(files, "SIDE_FILE_PAST", 100)
+    save_graph(1)
+    steps, publish = iter(range(survived)), atomic.publish
+    monkeypatch.setattr(atomic, "publish", lambda *paths: (next(steps), publish(*paths)))
+    with suppress(StopIteration):
+        save_graph(2, force=True)
+        assert sorted(os.listdir()) == ["m.onnx", "m.onnx_data"]
+    assert value_in("m.onnx") == (1 if survived < 2 else 2)
 
 
 def test_a_link_to_the_index_follows_it_and_keeps_no_shards():

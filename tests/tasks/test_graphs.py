@@ -149,9 +149,10 @@ def test_an_encoder_and_a_cached_decoder(name):
     with pytest.raises(zoo.BadInput, match="ends in /"):
         zoo.convert_checkpoint("repo", "a.onnx", kv_cache=True)
     result = zoo.convert_checkpoint("repo", "out/", kv_cache=True)
-    assert {"encoder_model.onnx", "decoder_model_merged.onnx", "config.json"} <= {path.name for path in result.files}
-    shutil.copytree("out", "hub/onnx")
-    for candidate in ("out", "hub", "out/decoder_model_merged.onnx"):
+    laid_out = {"out/onnx/encoder_model.onnx", "out/onnx/decoder_model_merged.onnx", "out/config.json"}
+    assert laid_out <= set(map(str, result.files))
+    shutil.copytree("out/onnx", "flat")
+    for candidate in ("out", "flat", "out/onnx/decoder_model_merged.onnx"):
         report = zoo.validate_model("repo", candidate=candidate, device="cpu")
         assert report.passed and check(report, "inference.cached decoding").compared, report.summary
     assert not zoo.validate_model(repos.saved(name, "other", seed=1), candidate="out", device="cpu").passed

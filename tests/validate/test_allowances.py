@@ -13,6 +13,7 @@ import pytest
 import repos
 import stand_in
 import torch
+from graphs import noise, written
 from onnxruntime import quantization
 from safetensors.torch import save_file
 from support import ROOT, exported
@@ -22,6 +23,7 @@ import zoo
 from zoo.validate.backends import module as module_backend
 from zoo.validate.backends import table
 from zoo.validate.backends.onnx import unrounding
+from zoo.validate.backends.onnx.kernels import Kernels
 from zoo.validate.policy import limits
 from zoo.validate.policy.allowances import ALLOWANCES
 
@@ -413,6 +415,36 @@ def clear_classes(faulty):
     module = Net(lambda self, x: (x[:, :4] + 100) - 100)
     inputs = nets.noise(64, 12) / 4 + 2 * (1 - faulty) * torch.eye(12)[torch.arange(64) % 4]
     return judge(module, copy.deepcopy(module).half(), inputs, task="classify")
+
+
+def kernels_high_by(share):
+    def run(self, node, given, honest=Kernels.run):
+        return [held * np.float32(1 + share) for held in honest(self, node, given)]
+
+    return mock.patch.object(Kernels, "run", run)
+
+
+@case("long sums in a node")
+def a_million_terms(faulty):
+    graph = written("g (float[N,1000000] x) => (float[1,1] y) { y = ReduceL1(x) }")
+    with kernels_high_by(1e-3 if faulty else 5e-5):
+        return judge(graph, None, noise(1, 10**6), probe="none")
+
+
+@case("open to the kernel")
+def saturated(faulty):
+    text = "g (float[N,12] x) => (float[N,12] y) { a = Sub(x, by) y = Sigmoid(a) }"
+    return judge(written(text, by=np.float32(40)), written(text, "b.onnx", by=np.float32(40 + faulty)))
+
+
+@case("sensitive graph")
+def far_from_its_mean(faulty):
+    """Showing the mean keeps ONNX Runtime from fusing the norm, which it does with any power."""
+    text = """g (float[N,12] x) => (float[N,12] y) { r = Add(x, far) m = ReduceMean(r, last) d = Sub(r, m)
+        p = Pow(d, power) q = ReduceMean(p, last) e = Add(q, tiny) s = Sqrt(e)
+        n = Div(d, s) k = Mul(n, g) y = Add(k, g) }"""
+    numbers = {"far": np.float32(1e4), "power": np.float32(4 if faulty else 2), "tiny": np.float32(1e-5)}
+    return judge(written(text, last=np.array([-1]), g=noise(12), **numbers), None)
 
 
 def test_every_allowance_has_a_case():

@@ -31,7 +31,8 @@ MISTAKEN = """g (float[N,4,16] x) => (float[N,4,16] y) {
     m = ReduceMean(r, last) d = Sub(r, m) p = Pow(d, four) q = ReduceMean(p, last) e = Add(q, tiny) s = Sqrt(e)
     n = Div(d, s) k = Mul(n, gain) z = Add(k, gain)
     u = MatMul(z, w) y = Tanh(u) }"""
-SQUARE = "g (float[N,16] x) => (float[N,16] y) { h = Cast<to=10>(x) a = Mul(h, by) s = Mul(a, a) r = Sqrt(s) q = Div(a, r) y = Cast<to=1>(q) }"
+SQUARE = """g (float[N,16] x) => (float[N,16] y) {
+    h = Cast<to=10>(x) a = Mul(h, by) s = Mul(a, a) r = Sqrt(s) q = Div(a, r) y = Cast<to=1>(q) }"""
 
 
 def validate(model="a.onnx", **options):
@@ -149,7 +150,8 @@ def test_both_sides_draw_the_same_noise(draw):
     assert not validate(honest, candidate=louder).passed
 
 
-CHAOTIC = "g (float[N,16] x) => (float[N,8] y) { h = MatMul(x, w) a = Mul(h, huge) r = Sin(a) t = LeakyRelu<alpha=SLOPE>(r) y = MatMul(t, v) }"
+CHAOTIC = """g (float[N,16] x) => (float[N,8] y) {
+    h = MatMul(x, w) a = Mul(h, huge) r = Sin(a) t = LeakyRelu<alpha=SLOPE>(r) y = MatMul(t, v) }"""
 
 
 def test_a_graph_that_amplifies_rounding_passes_and_still_shows_a_small_fault(faulty_kernel):
@@ -187,7 +189,8 @@ def test_decisions_at_ties_are_no_faults():
 
 def test_sequences_maps_and_labels_are_outputs_too():
     text = """g (float[N,16] x) => (string[N] label, seq(map(string, float)) chances, seq(float[?,?]) parts) {
-        label, s = ai.onnx.ml.LinearClassifier<classlabels_strings=["a","b","c"], coefficients=[NUMBERS], intercepts=[0.0,0.1,0.2]>(x)
+        label, s = ai.onnx.ml.LinearClassifier<classlabels_strings=["a","b","c"],
+            coefficients=[NUMBERS], intercepts=[0.0,0.1,0.2]>(x)
         chances = ai.onnx.ml.ZipMap<classlabels_strings=["a","b","c"]>(s)
         parts = SplitToSequence<axis=1>(s) }"""
     report = validate(written(text.replace("NUMBERS", ",".join(f"{one:.3f}" for one in noise(48)))), strict=True)
@@ -265,7 +268,7 @@ def test_a_graph_with_changed_bytes_is_refused_or_judged():
     [{"checkpoint": "a.onnx"}, {"save_run": "x.run"}, {"precision": "bf16"}, {"executor": "compile"}, {"steps": 2}],
 )
 def test_options_that_need_a_module_are_refused(options):
-    with pytest.raises(zoo.BadInput, match="graph|ONNX"):
+    with pytest.raises(zoo.BadInput, match=r"graph|ONNX"):
         validate(written(MLP, **WEIGHTS), **options)
 
 
@@ -284,3 +287,11 @@ def test_record_sweep_and_bench_take_a_graph(cli):
     assert swept() == (1, False)
     done = cli("bench", path, "--device", "cpu", "--runs", "2", "--json")
     assert done.status == 0 and json.loads(done.out)["results"][0]["median_ms"] > 0
+
+
+def test_a_half_that_passes_a_coupling_layer_unchanged_does_not_vouch_for_the_other():
+    text = """g (float[N,16] x) => (float[N,8] y) {
+        a, b = Split<axis=1, num_outputs=2>(x) t = Elu<alpha=SLOPE>(a) c = Add(b, t) j = Concat<axis=1>(a, c)
+        d, e = Split<axis=1, num_outputs=2>(j) y = Mul(d, e) }"""
+    a, b = (written(text.replace("SLOPE", slope), f"{slope}.onnx") for slope in ("1.0", "1.1"))
+    assert validate(a, candidate=b).culprit == "make_t"

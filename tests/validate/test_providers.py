@@ -4,6 +4,7 @@ import importlib.util
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,9 +22,7 @@ from zoo.validate.core.subject import Request
 
 MLP = "g (float[N,16] x) => (float[N,32] y) { h = MatMul(x, w) y = Tanh(h) }"
 HAS_WEBGPU = importlib.util.find_spec("onnxruntime_ep_webgpu") and "VK_ICD_FILENAMES" in os.environ
-webgpu = pytest.mark.skipif(
-    not (HAS_WEBGPU or os.environ.get("ZOO_CI")), reason=".ci/run installs Mesa's Vulkan driver"
-)
+webgpu = pytest.mark.skipif(not HAS_WEBGPU, reason=".ci/run installs Mesa's Vulkan driver")
 
 
 class Outlier(nn.Module):
@@ -92,12 +91,12 @@ def test_webgpu_fails_the_overflowing_graph_and_passes_the_repaired_one():
 
 
 @webgpu
-def test_webgpu_agrees_with_the_emulation_of_float16(tmp_path):
+def test_webgpu_agrees_with_the_emulation_of_float16():
     source, stock = overflowing()
     zoo.convert_checkpoint(source, "ours.onnx", dtype="fp16")
     setup = Setup(Batch({"x": torch.tensor(noise(8, 16))}, 1), {})
     for name in (stock, "ours.onnx"):
-        sides = (OnnxRuntime(tmp_path / name, Provider.of(Request(provider=one))) for one in ("webgpu", "cpu"))
+        sides = (OnnxRuntime(Path(name), Provider.of(Request(provider=one))) for one in ("webgpu", "cpu"))
         real, emulated = (next(iter(side.run(setup).outputs.values())) for side in sides)
         assert (real - emulated).norm() < 3e-3 * emulated.norm()
 

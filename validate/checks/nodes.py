@@ -49,14 +49,20 @@ def inner_values(trial: Trial) -> Iterator[Finding]:
     def from_the_run(other: Observation) -> Errors:
         return {name: metrics.error_beside_masks(other.outputs.get(name), held) for name, held in _compared(trial)}
 
-    errors, honest = from_the_run(nodes.plain), from_the_run(nodes.stepped)
+    def honest() -> Errors:
+        own = trial.case.candidate.standard
+        setup, alone = replace(trial.setup, weights=own.weights), trial.following._replace(inner={})
+        run = own.baseline(setup, alone, trial.runtime)
+        return {name: min(error, 1.0) for name, error in from_the_run(run).items()} if run else {}
+
+    errors = from_the_run(nodes.plain)
     tipped = [
         name for name, error in errors.items() if error == math.inf and metrics.is_finite(nodes.plain.outputs[name])
     ]
     yield Gap.of("outputs of the plain run", tipped, "a decision tips the other way unless its values are shown")
     if errors := {name: error for name, error in errors.items() if name not in tipped}:
         hint = "the graph computes something else when no inner value is an output"
-        yield trial.measured("watched run", errors, evidence={Evidence.STEPPED: honest}, hint=hint)
+        yield trial.measured("watched run", errors, evidence={Evidence.AMPLIFIED: honest}, hint=hint)
 
 
 def _compared(trial: Trial) -> Iterator[tuple[str, torch.Tensor]]:

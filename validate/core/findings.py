@@ -19,7 +19,7 @@ class Evidence(Enum):
     ROUNDING = auto()  # what rounding costs a model whose quantizer corrected its weights
     UNSEEN_TIES = auto()  # the run made decisions that the reference could not follow
     DRIFT = auto()  # the baseline error of the outputs, which the inputs of decisions share
-    STEPPED = auto()  # how far a graph's run node by node, each of which is right, is from its optimized run
+    AMPLIFIED = auto()  # how far one rounding in each node moves a graph's outputs, when no inner value is followed
     # Of weights:
     COMPUTED = auto()
     COMPENSATED = auto()

@@ -86,7 +86,6 @@ class Nodes(NamedTuple):
 
     arithmetics: Mapping[str, str]  # by node
     plain: Observation  # of the whole graph, with no inner value shown
-    stepped: Observation
     is_sensitive: bool  # It amplifies rounding, at places that depend on the batch.
 
 

@@ -188,8 +188,8 @@ ALLOWANCES = [
     Allowance(
         "sensitive graph",
         ("watched run",),
-        "The run node by node, each of which is right, is that far from the run whose inner values are judged",
-        Evidence.STEPPED,
+        "One rounding in each node moves the outputs that far, and the inner values are judged",
+        Evidence.AMPLIFIED,
         10,
         inf,
     ),

@@ -53,11 +53,13 @@ def convert(origin: Origin, dest: Path, asked: ConvertOptions, result: Conversio
             raise
         return _without_a_run(graph, origin, dest, asked, result, why)
     calibration, test = _samples(task, asked)
-    samples = calibration.pieces[0] if calibration else None
+    samples, ratios = calibration.pieces[0] if calibration else None, {}
     if kind == "float16":
         batches = rounding.to_survey([*test.pieces, batch, *(other for _, other in task.other_batches(batch))])
         feeds = [feed for one in batches for feed in runtime.feeds(one)]
         graph = rounding.in_float16(with_shapes(graph), feeds, asked.keep_float, "", result)
+    elif asked.quantize == "int8-weights":
+        ratios = smaller.with_int8_weights(graph, asked.keep_float)
     elif asked.quantize == INT4:
         _in_four_bits(graph, task, runtime, samples, asked, result)
     else:
@@ -66,8 +68,9 @@ def convert(origin: Origin, dest: Path, asked: ConvertOptions, result: Conversio
     def approve(path: Path) -> None:
         require_valid(path)
         judge.approve(path, [batch], kind, test)
-        if result.quality and calibration:
-            result.quality.calibrated_on = calibration.description
+        if result.quality:
+            result.quality.calibrated_on = calibration.description if calibration else None
+            result.quality.tensor_snr_db = ratios
 
     result.tensors = len(graph.graph.initializer)
     result.files = files.save(graph, dest, origin.provenance.final(), asked.force, approve)

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from zoo.validate.core import metrics
 
 _BUCKETS, _SIGNS = 127, 127 * 521
 _ALIKE = 0.5
+_TAKE_A_PART = ("Split", "Slice", "Gather", "GatherND", "GatherElements", "Compress")  # which vouches for no other
 
 
 class Sketch(NamedTuple):
@@ -94,7 +95,7 @@ def first_difference(candidate: Sketching, reference: Sketching, limit: float) -
         twin = reference.sketches.get(named.get(value.name))  # type: ignore[arg-type]
         is_twin = twin is not None and twin.shape == sketch.shape and sketch.distance(twin) <= limit
         if is_twin or ((not twin or are_numbered) and nearest(sketch)[0] <= limit):
-            right.update(_sources([value], right) if sketch.is_float and sketch.sums.any() else [value])
+            right.update(_sources([value], right, _TAKE_A_PART) if sketch.is_float and sketch.sums.any() else [value])
         elif twin:
             differing.append(value)
     if (shown := next((value for value in differing if value not in right), None)) is None:
@@ -108,12 +109,12 @@ def first_difference(candidate: Sketching, reference: Sketching, limit: float) -
     return Difference(nodes, shown, named[shown.name])
 
 
-def _sources(values: Sequence[Value], stop: set[Value]) -> Iterator[Value]:
+def _sources(values: Sequence[Value], stop: set[Value], not_through: Collection[str] = ()) -> Iterator[Value]:
     """These, and all whose elements went into them."""
     waiting, seen = list(values), set(values)
     while waiting:
         yield (value := waiting.pop())
-        if (node := value.producer()) and node.op_type not in kinds.READ_NO_VALUES:
+        if (node := value.producer()) and node.op_type not in (*kinds.READ_NO_VALUES, *not_through):
             earlier = (*reads(node), *(one for body in bodies_of(node).values() for one in body.outputs))
             waiting += (new := [one for one in dict.fromkeys(earlier) if one not in seen and one not in stop])
             seen.update(new)

@@ -45,8 +45,8 @@ class Lockstep(Walker):
         self._adrift: set[Value] = set()  # far from float64, for no honest reason
         self._exact: list[Any] | None = None  # of the last node, on the provider's operands
 
-    def run(self, feed: Mapping[str, Any]) -> tuple[list[Any], list[Any]]:
-        """The provider's outputs, and those in float64."""
+    def run(self, feed: Mapping[str, Any]) -> list[Any]:
+        """The outputs in float64."""
         graph, given = self.graph, {value: feed[str(value.name)] for value in self.graph.inputs}
         own, exact = self.scope(given), self.evaluator.scope(given)
         with progress("checking each node", len(graph.nodes)) as advance:
@@ -57,7 +57,7 @@ class Lockstep(Walker):
                 else:
                     self._keep_up(node, own, exact)
                 advance(1)
-        return [own[value] for value in graph.outputs], [floats_as(np.float64, exact[one]) for one in graph.outputs]
+        return [floats_as(np.float64, exact[one]) for one in graph.outputs]
 
     def compute(self, node: Node, operands: list[Any], values: Values) -> Sequence[Any]:
         given = {value: values[value] for value in reads(node) if value not in self.constants}

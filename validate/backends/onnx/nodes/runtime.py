@@ -70,10 +70,7 @@ class GraphRuntime(OnnxRuntime):
         plain, feeds, graph = super().run(setup), self.feeds(setup.batch), self.exact.graph
         steps = Lockstep(self.exact.evaluator({}), self.precision, bool(self.stored_type))
         with running(f"fails in {self.path.name}, a node at a time"):
-            stepped, exact = (
-                observed([dict(zip((str(one.name) for one in graph.outputs), side, strict=True))])
-                for side in steps.run(feeds[0])
-            )
+            exact = observed([dict(zip((str(one.name) for one in graph.outputs), steps.run(feeds[0]), strict=True))])
         # NaN or infinity is no rounding, so the graph in float64 alone has to give it too.
         amplified = steps.amplified if all(map(metrics.is_finite, plain.outputs.values())) else {}
         if new := [
@@ -93,7 +90,7 @@ class GraphRuntime(OnnxRuntime):
         for gap in self._gaps(steps) if self._overflowing is None else ():  # A probe's batch adds none.
             self.gap(gap)
         self._overflowing = steps.overflowing
-        nodes = Nodes(steps.arithmetics, plain, stepped if len(feeds) == 1 else plain, bool(amplified))
+        nodes = Nodes(steps.arithmetics, plain, bool(amplified))
         return Watch(Observation({}), judged=list(steps.results.values()), nodes=nodes)
 
     def _gaps(self, steps: Lockstep) -> Iterator[Gap]:
