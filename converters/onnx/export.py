@@ -21,6 +21,7 @@ from zoo.converters.onnx.coverage import Coverage, Search, describe
 from zoo.converters.onnx.epsilons import keeping_epsilons
 from zoo.converters.onnx.refusal import refuse_other_sizes
 from zoo.converters.onnx.tracing import Derive, Outputs, Trace, Tracer
+from zoo.converters.onnx.translations import TRANSLATIONS
 from zoo.errors import BadInput, CheckFailed, Unavailable, ZooError, brief, is_out_of_memory
 from zoo.models.batch import RESULT_OF, Batch
 from zoo.tasks.media.base import Axes
@@ -104,6 +105,7 @@ def as_onnx(tracer: Tracer, trace: Trace, opset: int | None) -> onnx_ir.Model:
             output_names=output_names,
             dynamic_shapes=(tuple(axes or None for axes in tracer.axes),),
             opset_version=opset,
+            custom_translation_table=TRANSLATIONS,
             dynamo=True,
             verbose=False,
         )

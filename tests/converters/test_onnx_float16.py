@@ -160,6 +160,11 @@ def test_an_epsilon_that_no_sample_needs_is_not_dropped(dtype):
     assert error(in_its_own_types(onnx.load("a.onnx"), x=x), Guarded()(torch.tensor(x)).detach()) < 1e-3
 
 
+def test_a_log_sigmoid_stays_finite():
+    zoo.convert_checkpoint(torch.nn.LogSigmoid(), "a.onnx", inputs=torch.tensor(X))
+    assert in_its_own_types(onnx.load("a.onnx"), x=np.full_like(X, -60), input=np.full_like(X, -60)).max() == -60
+
+
 def test_with_only_noise_to_go_by_it_leaves_more_room():
     model = Normed(20)
     zoo.convert_checkpoint(model, "a.onnx", input_shape=(16,), dtype="fp16")
