@@ -17,6 +17,13 @@ CONFIGS = {
     "Qwen2ForCausalLM": DECODER,
     "Qwen3ForCausalLM": DECODER | {"head_dim": 16},
     "MixtralForCausalLM": DECODER | {"num_local_experts": 2},
+    "Qwen3MoeForCausalLM": DECODER
+    | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 96, "norm_topk_prob": True},
+    "Gemma3ForCausalLM": DECODER | {"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 24},
+    "Phi3ForCausalLM": DECODER | {"pad_token_id": 1},
+    "GraniteForCausalLM": DECODER
+    | {"embedding_multiplier": 3.0, "residual_multiplier": 0.5, "attention_multiplier": 0.2, "logits_scaling": 2.0},
+    "SmolLM3ForCausalLM": DECODER | {"num_hidden_layers": 4, "pad_token_id": 1},
     "GPT2LMHeadModel": {"n_embd": 32, "n_layer": 2, "n_head": 2, "vocab_size": 320, "n_positions": 512}
     | {"bos_token_id": 0, "eos_token_id": 1},
     "BertModel": SMALL | {"vocab_size": 320},

@@ -54,7 +54,7 @@ def names():
 def build(name):
     kind = getattr(transformers, _classes()[name])
     default, failure = kind.config_class().to_dict(), None
-    for settings in (_shrunk(default, True), _shrunk(default, True) | {"head_dim": 8}, _shrunk(default, False)):
+    for settings in (shrunk(default, True), shrunk(default, True) | {"head_dim": 8}, shrunk(default, False)):
         try:
             config = kind.config_class.from_dict(settings)
             config.use_cache = False
@@ -72,7 +72,7 @@ def build(name):
     raise failure
 
 
-def _shrunk(settings, with_widths):
+def shrunk(settings, with_widths):
     """Without `with_widths`, only what no other size depends on."""
     counts = {value for key, value in settings.items() if _LAYER_COUNT.fullmatch(key) and type(value) is int}
     by_layer = [value for value in settings.values() if isinstance(value, list) and len(value) in counts - {0, 1, 2}]
@@ -85,7 +85,7 @@ def _shrunk(settings, with_widths):
             return transformers.ResNetConfig(embedding_size=8, hidden_sizes=[16, 16, 32, 32], **stages).to_dict()
         if key == "per_layer_config" and value:
             return {
-                at: _shrunk(one, with_widths)
+                at: shrunk(one, with_widths)
                 for at, old in enumerate(kept)
                 if (one := value.get(old) or value.get(str(old)))
             }
@@ -96,7 +96,7 @@ def _shrunk(settings, with_widths):
         if value is None and key in _UNSET and with_widths:
             return _UNSET[key]
         if isinstance(value, dict) and all(isinstance(inner, str) for inner in value):
-            return _shrunk(value, with_widths)
+            return shrunk(value, with_widths)
         if key in ("out_features", "out_indices", "stage_names") and "num_hidden_layers" in settings:
             return {"out_indices": [2], "out_features": ["stage2"]}.get(key)
         if isinstance(value, list) and key in ("depths", "num_encoder_blocks_per_stage"):

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
-from zoo.converters.gguf.storage import block_length
-from zoo.converters.quantize.decoder import Decoder
+from zoo.converters.gguf.storage import block_length, head_in
+from zoo.converters.quantize.language_model import LanguageModel, Matrix
 from zoo.tasks.figures import KL
 from zoo.tasks.tokens import token_scores
 
@@ -14,14 +14,17 @@ _INSTEAD, _TOKENS = "Q8_0", 64
 _WORTH_ITS_SIZE = 0.05  # nats. Four bits in all other matrices lose about as much.
 
 
-def type_for_outliers(source: Decoder, types: Mapping[str, str], ids: np.ndarray, notes: list[str]) -> dict[str, str]:
+@torch.no_grad()
+def type_for_outliers(
+    model: LanguageModel, types: Mapping[str, str], ids: np.ndarray, notes: list[str]
+) -> dict[str, str]:
     """Another type for the head, where the model's last states have such outliers, as GPT-2's do."""
-    name = f"{source.head}.weight"
+    name, head = head_in(types), Matrix(model, model.head)
     if not types[name].endswith("_K"):
         return {}
-    states = source.last_states(torch.from_numpy(ids[:, :_TOKENS]))
-    exact, everywhere = source.linear(source.head, states), torch.ones(states.shape[:2], dtype=torch.bool)
-    rounded = (source.linear(source.head, _in_8_bits(states, block_length(kind))) for kind in (types[name], _INSTEAD))
+    states = model.last_states(torch.from_numpy(ids[:, :_TOKENS]))
+    exact, everywhere = model.product(head, states), torch.ones(states.shape[:2], dtype=torch.bool)
+    rounded = (model.product(head, _in_8_bits(states, block_length(kind))) for kind in (types[name], _INSTEAD))
     lost, instead = (float(token_scores(logits, exact, everywhere, None)[KL].mean()) for logits in rounded)
     if not lost - instead > _WORTH_ITS_SIZE:
         return {}

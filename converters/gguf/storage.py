@@ -14,7 +14,7 @@ from zoo.checkpoints.io.streams import viewed
 from zoo.checkpoints.tensor import Tensor
 from zoo.converters.weights.cast import cast_tensor
 from zoo.errors import BadInput
-from zoo.models.gguf.architectures import HEAD, POSITIONS, TOKENS
+from zoo.models.gguf.architectures import HEAD, POSITIONS, ROUTER, TOKENS
 
 _OF_DTYPE = {dtype: kind for kind, dtype in PLAIN_TYPES.items()} | {"float64": "F32"}
 
@@ -44,16 +44,15 @@ def types_of(
     tensors: Mapping[str, Tensor], recipe: Recipe | None, spared: Collection[str], notes: list[str]
 ) -> dict[str, str]:
     """Without a recipe a matrix keeps its type. llama.cpp computes with the other tensors only in float32."""
-    head = f"{HEAD}.weight" if f"{HEAD}.weight" in tensors else f"{TOKENS}.weight"
-    types, misfits = {}, defaultdict(list)
+    head, types, misfits = head_in(tensors), {}, defaultdict(list)
     for name, tensor in tensors.items():
-        if len(tensor.shape) < 2 or name.startswith(POSITIONS):
+        if len(tensor.shape) < 2 or name.split(".")[-2] in (POSITIONS, ROUTER):
             types[name] = "F32"
         elif recipe is None or name in spared:
             types[name] = _OF_DTYPE[tensor.dtype]
         else:
             wanted = recipe.head if name == head and recipe.head else recipe.matrices
-            fitting = (kind for kind in wanted if tensor.shape[1] % block_length(kind) == 0)
+            fitting = (kind for kind in wanted if tensor.shape[-1] % block_length(kind) == 0)
             types[name] = next(fitting, "BF16" if tensor.dtype == "bfloat16" else "F16")
             if types[name] != wanted[0]:
                 misfits[wanted[0], types[name]].append(name)
@@ -62,6 +61,10 @@ def types_of(
             f"{first} needs a width that is a multiple of {block_length(first)}. In {given}: {listing(names, 3)}"
         )
     return types
+
+
+def head_in(names: Collection[str]) -> str:
+    return f"{HEAD}.weight" if f"{HEAD}.weight" in names else f"{TOKENS}.weight"
 
 
 def block_length(kind: str) -> int:
@@ -81,7 +84,7 @@ def encoded(label: str, tensor: Tensor, kind: str) -> Tensor:
             raise BadInput(f"{label} holds values that are not finite, or too large for {kind}'s scales.")
         return np.asarray(blocks).reshape(len(values), -1)
 
-    return rows.by_rows(tensor, "uint8", tensor.shape[1] // length * size, encode)
+    return rows.by_rows(tensor, "uint8", tensor.shape[-1] // length * size, encode)
 
 
 def as_weight(stored: Tensor, kind: str, shape: tuple[int, ...]) -> Tensor:

@@ -8,6 +8,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from llama_programs import last_logits, needs_llama_cpp
@@ -16,26 +17,26 @@ from model_folders import TEXT, byte_tokenizer, read_json, save_repo
 import zoo
 from zoo.converters.gguf.blocks import BLOCK_TYPES
 from zoo.converters.quantize import calibrating, matrices, sampling
-from zoo.converters.quantize.decoder import Decoder
+from zoo.converters.quantize.language_model import LanguageModel
 from zoo.converters.quantize.rounding import DAMPING
-from zoo.models.gguf import settings, tensors
+from zoo.models.gguf import settings
 
 WIDE = {"hidden_size": 256, "intermediate_size": 288, "num_hidden_layers": 1, "max_position_embeddings": 64}
 MODELS = {
     "LlamaForCausalLM": WIDE | {"tie_word_embeddings": False},
     "Qwen3ForCausalLM": {"max_position_embeddings": 64, "tie_word_embeddings": True},
     "GPT2LMHeadModel": {"n_positions": 64},
+    "Gemma3ForCausalLM": {"max_position_embeddings": 64, "num_hidden_layers": 6},
+    **{
+        f"{name}ForCausalLM": {"max_position_embeddings": 64}
+        for name in ("Phi3", "Qwen3Moe", "Mixtral", "Granite", "SmolLM3")
+    },
 }
 PROMPT = " ".join(TEXT.split()[:8])
 
 
 def noise(seed, *shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
-
-
-def source_of(folder, weights):
-    own = settings.of_config(read_json(f"{folder}/config.json"), [])
-    return own, tensors.renamed(weights, own).tensors
 
 
 @given(st.sampled_from(list(BLOCK_TYPES)), st.integers(0, 999), st.sampled_from([1e-2, 1.0, 50.0]), st.floats(-2, 2))
@@ -70,12 +71,12 @@ def test_a_refit_is_the_ridge_regression_towards_the_weights():
 @pytest.mark.parametrize("name", ["Qwen3ForCausalLM", "GPT2LMHeadModel"])
 def test_sampling_with_a_cache_follows_the_model(name, monkeypatch):
     save_repo(name, dtype=torch.bfloat16)
-    model = zoo.load_model("hf:repo")
-    monkeypatch.setattr("zoo.converters.quantize.decoder._WIDENED_UP_TO", 0)
+    model, stored = zoo.load_model("hf:repo"), transformers.AutoModelForCausalLM.from_pretrained("repo")
+    monkeypatch.setattr("zoo.converters.quantize.language_model._WIDENED_UP_TO", 0)
     monkeypatch.setattr(torch, "rand", lambda *shape, generator: torch.full(shape, 0.5))
-    with zoo.open_checkpoint("repo") as weights, torch.no_grad():
-        decoder = Decoder(*source_of("repo", weights))
-        ids = sampling.sampled(decoder, torch.tensor([[0, 5], [0, 9]]), 12, None, lambda count: None)
+    with torch.no_grad():
+        own = LanguageModel(stored), settings.of_config(read_json("repo/config.json"), [])
+        ids = sampling.sampled(*own, torch.tensor([[0, 5], [0, 9]]), 12, None, lambda count: None)
         medians = (model(ids).logits.softmax(-1).cumsum(-1) < 0.5).sum(-1)
     assert ids[:, 2:].tolist() == medians[:, 1:-1].tolist()
 
@@ -96,7 +97,7 @@ def test_llama_cpp_runs_a_file_that_is_closer_than_its_own_and_no_larger(name, m
         exact, *others = (model(ids).logits.log_softmax(-1) for model in models)
         ours, theirs = (torch.kl_div(other, exact, log_target=True).mean() for other in others)
         meant = models[1](torch.tensor([byte_tokenizer().encode(PROMPT).ids])).logits[0, -1].numpy()
-    assert ours < 0.8 * theirs
+    assert ours < (0.9 if name == "MixtralForCausalLM" else 0.8) * theirs  # Experts are not refitted.
     sizes = [{one.name: one.n_bytes for one in gguf.GGUFReader(f"{stem}.gguf").tensors} for stem in ("ours", "theirs")]
     assert sizes[0] == sizes[1]
     assert np.linalg.norm(last_logits("ours.gguf", PROMPT) - meant) < 0.1 * np.linalg.norm(meant)

@@ -19,9 +19,8 @@ import zoo
 from zoo.checkpoints import arrays
 from zoo.checkpoints.formats.gguf_writing import write_verified
 from zoo.converters.gguf import storage
-from zoo.converters.quantize.decoder import Decoder
-from zoo.models.gguf import settings, tensors
-from zoo.models.gguf.architectures import ARCHITECTURES
+from zoo.converters.quantize.language_model import LanguageModel
+from zoo.models.gguf import settings
 from zoo.pipeline.convert import to_gguf
 from zoo.pipeline.validate import memory
 
@@ -29,6 +28,10 @@ LLAMA, GPT2, QWEN2, QWEN3 = "LlamaForCausalLM", "GPT2LMHeadModel", "Qwen2ForCaus
 PROMPT = " ".join(TEXT.split()[:60])
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 SHORT = {"original_max_position_embeddings": 128, "rope_theta": 300.0}
+GEMMA = {"full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e3}}
+GEMMA |= {"sliding_attention": {"rope_type": "default", "rope_theta": 50.0}}
+LONGROPE = {"rope_type": "longrope", "partial_rotary_factor": 0.75, "rope_theta": 300.0}
+LONGROPE |= {"short_factor": [1.0, 1.5, 2.0], "long_factor": [2.0, 4.0, 8.0]}
 MODELS = {
     "llama": (LLAMA, {"rms_norm_eps": 0.01, "rope_parameters": {"rope_theta": 50.0}}),
     "biases": (LLAMA, {"attention_bias": True, "mlp_bias": True, "head_dim": 16, "tie_word_embeddings": False}),
@@ -39,6 +42,12 @@ MODELS = {
     "yarn": (QWEN3, {"rope_parameters": {"rope_type": "yarn", "factor": 4.0} | SHORT}),
     "qwen3": (QWEN3, {"tie_word_embeddings": True}),
     "gpt2": (GPT2, {"n_inner": 96, "layer_norm_epsilon": 0.01}),
+    "mixtral": ("MixtralForCausalLM", {"num_local_experts": 4}),
+    "qwen3moe": ("Qwen3MoeForCausalLM", {}),
+    "gemma3": ("Gemma3ForCausalLM", {"num_hidden_layers": 6, "final_logit_softcapping": 5.0, "rope_parameters": GEMMA}),
+    "phi3": ("Phi3ForCausalLM", {"rope_parameters": LONGROPE, "max_position_embeddings": 16384}),
+    "granite": ("GraniteForCausalLM", {}),
+    "smollm3": ("SmolLM3ForCausalLM", {}),
 }
 
 
@@ -56,12 +65,6 @@ def relative_error(found, expected):
     return np.linalg.norm(found - expected) / np.linalg.norm(expected)
 
 
-def decoder_of(folder):
-    own = settings.of_config(read_json(f"{folder}/config.json"), [])
-    held = {name: arrays.from_array(value.numpy()) for name, value in load_file(f"{folder}/model.safetensors").items()}
-    return Decoder(own, tensors.renamed(held, own).tensors)
-
-
 def types_in(path):
     return {tensor.name: tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors}
 
@@ -71,7 +74,7 @@ def types_in(path):
 def test_llama_cpp_computes_what_transformers_does(case):
     model, ids = saved(case), byte_tokenizer().encode(PROMPT).ids
     zoo.convert_checkpoint("repo", "a.gguf")
-    limit = 2e-3 if case == "gpt2" else 2e-5  # llama.cpp looks GELU up in a table of float16.
+    limit = 2e-3 if case in ("gpt2", "gemma3") else 2e-5  # llama.cpp looks GELU up in a table of float16.
     assert relative_error(last_logits("a.gguf", PROMPT), logits_of(model, ids)[-1]) < limit
 
 
@@ -86,21 +89,18 @@ def test_llama_cpp_runs_the_smaller_types(case, option):
 
 
 @pytest.mark.parametrize("case", MODELS)
-def test_zoos_decoder_computes_what_transformers_does(case):
-    model, decoder, ids = saved(case), decoder_of("repo"), byte_tokenizer().encode(PROMPT).ids
-    found = decoder.linear(decoder.head, decoder.last_states(torch.tensor([ids])))[0].numpy()
-    assert relative_error(found, logits_of(model, ids)) < 2e-5
+def test_the_quantizers_model_computes_what_transformers_does_and_leaves_it_alone(case):
+    model, ids = saved(case), byte_tokenizer().encode(PROMPT).ids
+    before, own = logits_of(model, ids), LanguageModel(model)
+    assert relative_error(logits_of(own.module, ids), before) < 2e-6
+    assert (logits_of(model, ids) == before).all()
 
 
-@pytest.mark.filterwarnings("ignore:.*sliding window")
-@pytest.mark.parametrize("kind", ARCHITECTURES)
-def test_a_row_has_transformers_defaults_and_knows_all_its_settings(kind):
-    row, notes = ARCHITECTURES[kind], []
-    config = getattr(transformers, row.model_class).config_class().to_dict()
-    base = transformers.PreTrainedConfig().to_dict()
-    whole = {key: value for key, value in config.items() if key not in base} | {"model_type": kind}
-    assert settings.of_config({"model_type": kind}, []) == settings.of_config(whole, notes)
-    assert not [note for note in notes if "left out" in note]
+@pytest.mark.parametrize("case", MODELS)
+def test_a_file_loads_into_the_module_again(case):
+    state = saved(case).state_dict()
+    assert not [note for note in zoo.convert_checkpoint("repo", "a.gguf").notes if "left out settings" in note]
+    torch.testing.assert_close(zoo.load_model("hf:repo", checkpoint="a.gguf").state_dict(), state)
 
 
 def test_an_older_repo_gives_the_same_file():
@@ -158,7 +158,7 @@ def test_a_sliding_window_ends_the_context():
         (LLAMA, {"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "'dynamic'"),
         (QWEN2, {"rope_parameters": LLAMA3}, "'llama3'"),
         (LLAMA, {"rope_scaling": {"type": "yarn", "factor": 2, "beta_fast": 8}}, "beta_fast=8"),
-        (LLAMA, {"rope_scaling": {"type": "linear"}}, "factor is None"),
+        (LLAMA, {"rope_scaling": {"type": "linear"}}, "Missing required keys.*factor"),
         (LLAMA, {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         (LLAMA, {"num_hidden_layers": 1}, "not in the model: model.layers.1"),
         (LLAMA, {"num_hidden_layers": "2"}, "num_hidden_layers"),

@@ -14,7 +14,7 @@ from tokenizers import pre_tokenizers, processors
 
 import zoo
 from zoo.models.gguf import engine
-from zoo.validate.backends.gguf import gguf_settings, locating
+from zoo.validate.backends.gguf import gguf_settings
 
 LLAMA, GPT2, QWEN2, MISTRAL = "LlamaForCausalLM", "GPT2LMHeadModel", "Qwen2ForCausalLM", "MistralForCausalLM"
 SHORT = {"max_position_embeddings": 64}
@@ -65,8 +65,9 @@ def rewritten(keys=None, tensors=None, kind="F32"):
     return "b.gguf"
 
 
-def judged(path="a.gguf", **options):
-    return zoo.validate_model("hf:repo", candidate=path, checks="inference", **options)
+def judged(path="a.gguf", allow=(), **options):
+    allow = [*allow, *["llama.cpp"] * bool(engine.why_no_llama_cpp())]
+    return zoo.validate_model("hf:repo", candidate=path, checks="inference", allow=allow, **options)
 
 
 def row(report, name):
@@ -251,18 +252,16 @@ def test_llama_cpps_values_alone_place_a_fault(name, tensor, culprit, weights_un
 
 
 @needs_the_llama_extra
-def test_a_fault_in_one_faint_token_of_the_longest_text_is_placed(weights_unseen, monkeypatch):
+def test_a_fault_in_one_faint_token_of_the_longest_text_is_placed(weights_unseen):
     """The first token's values are a million times larger, and the shorter text and the padding lack that token."""
     model = save_repo(LLAMA, **SHORT, tie_word_embeddings=False)
     model.model.embed_tokens.weight.data[5] *= 1e6
     model.save_pretrained("repo")
     zoo.convert_checkpoint("repo", "a.gguf")
-    # A norm hides a factor, so the fault first shows in the stream, beside the first token.
     table = {"token_embd.weight": lambda rows: rows * np.where(np.arange(len(rows)) == 9, 1.05, 1)[:, None]}
     ids, mask = torch.tensor([[5, 6, 7, 7, 7], [5, 6, 8, 9, 7]]), torch.tensor([[1, 1, 0, 0, 0], [1, 1, 1, 1, 0]])
-    monkeypatch.setattr(locating, "_places", lambda *given, every=locating._places: list(every(*given))[1:])
     report = judged(rewritten(tensors=table), inputs={"input_ids": ids, "attention_mask": mask})
-    assert report.culprit == "model.layers.0.self_attn"
+    assert report.culprit == "model.embed_tokens"
 
 
 @needs_the_llama_extra
@@ -293,7 +292,7 @@ def test_a_shorter_context_fails_unless_it_is_allowed(length, passes):
     written(max_position_embeddings=512)
     path = rewritten({"llama.context_length": length})
     assert [one.name for one in judged(path).failed_checks] == ["context length"] * (not passes)
-    assert judged(path, allow="context-length").passed
+    assert judged(path, allow=["context-length"]).passed
 
 
 @needs_the_llama_extra
@@ -344,14 +343,17 @@ def test_a_crash_in_the_middle_of_a_run_is_a_failed_check(monkeypatch):
     assert "invalid token" in row(judged(), "outputs").reason
 
 
-def test_without_the_extra_llama_cpp_is_unchecked_and_the_command_is_named(without_llama_cpp):
+def test_without_the_extra_there_is_no_verdict_unless_that_is_allowed(without_llama_cpp, cli):
     save_repo(GPT2, n_positions=64)
     *_, entry = gaps = zoo.convert_checkpoint("repo", "a.gguf", quantize="q8_0").unchecked
-    report = zoo.validate_model("hf:repo", candidate="a.gguf")
+    outcome = cli("validate", "hf:repo", "--candidate", "a.gguf")
+    assert outcome.status == 3 and "[llama]" in outcome.err and "--allow llama.cpp" in outcome.err
+    report = zoo.validate_model("hf:repo", candidate="a.gguf", allow="llama.cpp")
     assert (entry["what"], entry["kind"]) == ("llama.cpp", "not observed") and "pip install '.[llama]'" in entry["why"]
     assert report.passed and gaps == report.to_dict()["unchecked"]
 
 
+@needs_the_llama_extra
 def test_options_of_torch_still_run_the_decoded_weights_in_torch():
     written()
     report = zoo.validate_model("hf:repo", candidate="a.gguf", optimizer="adam")

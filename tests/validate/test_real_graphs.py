@@ -1,5 +1,6 @@
 """Published graphs that have no source. Each passes, and a fault that is planted in it is placed."""
 
+import re
 import subprocess
 import sys
 import zipfile
@@ -52,7 +53,7 @@ def test_it_passes_and_a_planted_fault_is_placed(name):
     products = [
         node for node in every_node(onnx.load(path).graph) if node.op_type in ("Conv", "MatMul") and node.name in ran
     ]
-    products = [node for node in products if "convs1" not in node.name]  # A norm after those undoes a factor.
+    products = [node for node in products if not re.search("convs?1", node.name)]  # A norm there undoes a factor.
     faulty = with_a_fault(path, "b.onnx", products[len(products) * 3 // 4].name)
     assert zoo.validate_model(model, candidate=faulty, device="cpu", **options).culprit == "planted"
 

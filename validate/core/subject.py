@@ -1,6 +1,6 @@
 """Either side of a validation. A name, a module, a file of weights, a graph and a saved run all become this."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +11,7 @@ from torch import nn
 from zoo.models.build import Model
 from zoo.options import ModelOptions
 from zoo.validate.core.findings import Finding
+from zoo.validate.core.forms import Form
 from zoo.validate.core.objective import Objective
 from zoo.validate.core.reference import Reference
 from zoo.validate.core.runtime import Runtime, Tensors
@@ -38,6 +39,7 @@ class Request:
     map_file: str | None = None
     needs_torch: str | None = None  # an option that only torch can obey
     provider: str | None = None  # of ONNX Runtime
+    allowed: Sequence[str] = ()  # by name: what may go without being run
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ class Subject:
     label: str | None = None
     reference: Reference | None = None  # where it can be the standard
     model: Model = field(default_factory=lambda: Model.of_module(nn.Module()))  # from which its task is read
+    forms: Mapping[str, Form] | None = None  # of its stored tensors, where its backend has paired them
+    task: str | None = None  # where it has only a part of the model
     is_port: bool = False  # It is other code than the model's.
     has_own_names: bool = False  # Its weights and results go by them, until its tensors are paired.
     extra_state: Mapping[str, Any] | None = None

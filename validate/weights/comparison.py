@@ -14,7 +14,7 @@ from zoo.validate.core.metrics import Explained
 from zoo.validate.core.origins import Origin, stored_origins
 from zoo.validate.core.runtime import Tensors
 from zoo.validate.core.stored import Weight, is_weight
-from zoo.validate.core.subject import Meaning
+from zoo.validate.core.subject import Meaning, Subject
 from zoo.validate.measure.case import Case
 from zoo.validate.policy.allowances import NEAREST_TIMES
 from zoo.validate.weights import refactors, rounding
@@ -34,16 +34,10 @@ def compare(case: Case) -> tuple[Case, list[Finding]]:
     effects, saved = Effects(case), case.reference.saved
     weights = effects.setup.weights
     origins = stored_origins({name: values for name, values in weights.items() if is_weight(name)}, saved)
-    is_refactored = refactors.is_refactored(case.candidate, origins)
-    matcher = (
-        refactors.RefactorMatcher(stored, origins, effects)
-        if is_refactored
-        else Matcher(stored, origins, effects.survey)
-    )
-    matches, unpaired = matcher.match_all()
+    matches, unpaired = _paired(case.candidate, origins, effects)
     order = {name: at for at, name in enumerate(weights)}
     matches.sort(key=lambda match: order[match.name])
-    moved = explain(matches, unpaired, effects)
+    moved = explain(matches, unpaired, effects) if case.candidate.forms is None else {}
     judged = [moved[match].match if match in moved else match for match in matches]
     if not case.candidate.declares_compensation:
         judged = _held_to_the_nearest(judged, [match for match in matches if match not in moved], effects)
@@ -64,6 +58,16 @@ def compare(case: Case) -> tuple[Case, list[Finding]]:
     findings += [*absent.gaps, *_without_a_counterpart(extra, near, case)]
     candidate = refactors.mapped(case.candidate, matches, origins, case.reference)
     return replace(case, candidate=candidate, meaning=candidate.meaning or meaning), findings
+
+
+def _paired(candidate: Subject, origins: dict[str, Origin], effects: Effects) -> tuple[list[Match], list[Weight]]:
+    stored = candidate.stored or ()
+    if (forms := candidate.forms) is not None:
+        matches = [measure(one, forms[one.name], forms[one.name].exact) for one in stored if one.name in forms]
+        return matches, [one for one in stored if one.name not in forms]
+    if refactors.is_refactored(candidate, origins):
+        return refactors.RefactorMatcher(stored, origins, effects).match_all()
+    return Matcher(stored, origins, effects.survey).match_all()
 
 
 def _without_a_counterpart(extra: list[Weight], is_adjusted: bool, case: Case) -> Iterator[Gap]:

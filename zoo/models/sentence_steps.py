@@ -61,6 +61,7 @@ class SentenceSteps:
     poolings: tuple[str, ...]
     after: tuple[Step, ...] = ()
     weights: tuple[torch.Tensor, ...] = ()  # those that they apply
+    normalizes: bool = False  # at the end
 
     def __call__(self, tokens: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
         """In the type of the tokens."""
@@ -81,7 +82,8 @@ class SentenceSteps:
             poolings = poolings_of(_json(record, listed[0][1] / "config.json"))
             weighted = (folder for kind, folder in listed if kind in ("Dense", "LayerNorm"))
             weights = tuple(tensor for folder in weighted for tensor in weights_of(record, folder).values())
-            return cls(poolings, tuple(_AFTER[kind](record, folder) for kind, folder in listed[1:]), weights)
+            after = tuple(_AFTER[kind](record, folder) for kind, folder in listed[1:])
+            return cls(poolings, after, weights, listed[-1][0] == "Normalize")
 
 
 def lists_steps(record: ModelRecord) -> bool:

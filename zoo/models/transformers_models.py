@@ -202,7 +202,7 @@ def without_kernels(settings: Any) -> Any:
     """An attention or experts implementation may name a hub repo of code, which transformers would fetch and run."""
     if not isinstance(settings, dict):
         return settings
-    return {key: without_kernels(value) for key, value in settings.items() if "_implementation" not in key}
+    return {key: without_kernels(value) for key, value in settings.items() if "_implementation" not in str(key)}
 
 
 def _as_stored(model_class: Any, config: Any, checkpoint: Checkpoint) -> Loaded:

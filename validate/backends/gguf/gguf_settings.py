@@ -1,6 +1,7 @@
 """A GGUF file's settings, as llama.cpp takes them, against the model's config."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -9,16 +10,27 @@ import numpy as np
 
 from zoo.errors import BadInput
 from zoo.models.gguf import rotary
-from zoo.models.gguf.settings import NotComputed, Settings, of_config, of_metadata, own_keys
+from zoo.models.gguf.settings import WINDOW, NotComputed, Settings, of_config, of_metadata, own_keys, window_of
+from zoo.tasks.media.text import most_positions
 from zoo.validate.backends.gguf.runtime import GgufFile
 from zoo.validate.core.findings import Fault, Finding, Gap, Measurement
 from zoo.validate.core.metrics import Errors, broken, fault
-from zoo.validate.settings.config import differing, of_the_context
+from zoo.validate.settings.config import differing, flattened, of_the_context
 
-_WINDOW, _LENGTH = "attention.sliding_window", "context_length"
-# Keys that zoo does not write, with the value at which they change nothing.
-_NEUTRAL = {"attention.causal": True, "rope.scaling.attn_factor": 1.0, "expert_count": 0, "expert_used_count": 0}
+_LENGTH = "context_length"
+# Keys that a file may lack, with the value that llama.cpp then takes.
+_NEUTRAL = {"attention.causal": True, "expert_count": 0, "expert_used_count": 0, "final_logit_softcapping": 0.0}
+_UNSTATED = {"rope.freq_base_swa": 10000.0, "residual_scale": 1.0, "embedding_scale": 1.0}
 _WITHOUT_EFFECT = ("rope.scaling.finetuned",)
+# In any architecture: a key that must have one of the values of the config's settings with such a name.
+_COMMON = {
+    r"attention\.layer_norm(_rms)?_epsilon": "eps",
+    r"rope\.freq_base(_swa)?": "rope.*theta|rope_local_base_freq",
+    "expert_used_count": "num_experts_per_tok$",
+    "attn_logit_softcapping": "attn_logit_softcapping",
+    "final_logit_softcapping": "final_logit_softcapping",
+    r"attention\.clamp_kqv": "clip_qkv",
+}
 _FREQUENCIES = 1e-6  # The file has float32.
 
 
@@ -30,7 +42,8 @@ def check(config: Any, file: GgufFile) -> Iterator[Finding]:
         yield Fault("weights", "settings", str(error).rstrip("."))
         return
     except BadInput as error:
-        yield Gap.whole("the file's settings", str(error).rstrip("."))
+        yield from _of_any_architecture(config.get_text_config(), file)
+        yield Gap.of("the file's other settings", [""] * (not file.engine), str(error).rstrip("."))
         return
     name = ours.architecture.name
     if error_of_name := differing(name, metadata["general.architecture"]):
@@ -42,17 +55,36 @@ def check(config: Any, file: GgufFile) -> Iterator[Finding]:
         yield Fault("weights", "settings", str(error))
         return
     own = own_keys(metadata)
-    wanted, found = _plain(ours) | _NEUTRAL, _plain(theirs) | _NEUTRAL
-    if ours.rotary:
-        wanted["rope.dimension_count"], found["rope.dimension_count"] = ours.head_size, theirs.head_size
-    errors = {key: differing(value, own.get(key, found[key])) for key, value in wanted.items() if key != _LENGTH}
-    errors |= _of_the_window(ours, theirs, own) | _of_the_rotation(ours, theirs)
-    named = {key if key == rotary.FACTORS else f"{name}.{key}": error for key, error in errors.items()}
+    wanted, found = _NEUTRAL | _plain(ours), _NEUTRAL | _UNSTATED | _plain(theirs) | own
+    errors = {key: differing(value, found.get(key)) for key, value in wanted.items() if key != _LENGTH}
+    errors |= ({} if WINDOW in wanted else _of_the_window(ours, theirs, own)) | _of_the_rotation(ours, theirs)
+    named = {key if key in rotary.TENSORS else f"{name}.{key}": error for key, error in errors.items()}
     yield Measurement("weights", "settings", named)
-    unknown = own.keys() - {*wanted, *rotary.FILE_KEYS, *_WITHOUT_EFFECT, _WINDOW}
-    yield Gap.of("settings", sorted(f"{name}.{key}" for key in unknown), "zoo does not know what they do")
+    unknown = own.keys() - {*wanted, *rotary.FILE_KEYS, *_WITHOUT_EFFECT, WINDOW}
+    if not file.engine:  # Otherwise they show in its run.
+        yield Gap.of("settings", sorted(f"{name}.{key}" for key in unknown), "zoo does not know what they do")
     # Past a window that llama.cpp ignores, the file would not be the model.
     yield from of_the_context(f"{name}.{_LENGTH}", min(ours.context, ours.window or ours.context), theirs.context)
+
+
+def _of_any_architecture(config: Any, file: GgufFile) -> Iterator[Finding]:
+    """Those that a short text may not show. llama.cpp's run judges the others."""
+    name, own = file.metadata.values["general.architecture"], own_keys(file.metadata.values)
+    stated, errors = dict(flattened(settings := config.to_dict())), {}
+    for pattern, names in _COMMON.items():
+        values = [value for key, value in stated.items() if re.search(names, key) and type(value) in (int, float)]
+        for key in (key for key in own if values and re.fullmatch(pattern, key)):
+            errors[f"{name}.{key}"] = min(differing(value, own[key]) for value in values)
+    for tensor, key in ((rotary.SHORT, "short_factor"), (rotary.LONG, "long_factor")):
+        if factors := stated.get(f"rope_parameters.{key}"):
+            errors[tensor] = differing(list(factors), list(file.slowdowns.get(tensor, ())))
+    length, longest, window = own.get(_LENGTH), most_positions(config), window_of(settings)
+    if file.engine and isinstance(length, int) and window and window < length:
+        applied, ignored = file.engine.window(), f"llama.cpp ignores the model's sliding window of {window} tokens"
+        errors[f"{name}.{WINDOW}"] = differing(window, applied) if applied else broken(ignored)
+    yield from [Measurement("weights", "settings", errors)] * bool(errors)
+    if longest and isinstance(length, int):
+        yield from of_the_context(f"{name}.{_LENGTH}", longest, length)
 
 
 def _plain(settings: Settings) -> dict[str, Any]:
@@ -60,13 +92,13 @@ def _plain(settings: Settings) -> dict[str, Any]:
 
 
 def _of_the_window(ours: Settings, theirs: Settings, own: Mapping[str, Any]) -> Errors:
-    stated = own.get(_WINDOW) or None
+    stated = own.get(WINDOW) or None
     if (
         stated is not None
         and stated != ours.window
         and (ours.window or not isinstance(stated, int) or stated < ours.context)
     ):
-        return {_WINDOW: differing(ours.window, stated)}
+        return {WINDOW: differing(ours.window, stated)}
     ignored = (
         f"it is {theirs.context}, but the model has a sliding window of {ours.window} tokens, "
         f"which llama.cpp's {ours.architecture.name} ignores"
@@ -76,22 +108,26 @@ def _of_the_window(ours: Settings, theirs: Settings, own: Mapping[str, Any]) -> 
 
 def _of_the_rotation(ours: Settings, theirs: Settings) -> Errors:
     """The frequencies decide, as there are several ways to say the same. The settings explain."""
-    wanted, found, size = ours.rotary, theirs.rotary, ours.head_size
+    wanted, found, size = ours.rotary, theirs.rotary, ours.turned
     if wanted is None or found is None:
         return {}
-    if len(found.slowdowns) not in (0, size // 2) or not all(0 < value < math.inf for value in found.slowdowns):
-        return {rotary.FACTORS: broken(f"it is not {size // 2} positive numbers")}
-    if all(map(_are_close, wanted.frequencies(size), found.frequencies(size))):
+    for name, values in found.slowdowns.items():
+        if len(values) != size // 2 or not all(0 < value < math.inf for value in values):
+            return {name: broken(f"it is not {size // 2} positive numbers")}
+    ranges = [(wanted.frequencies(size, one), found.frequencies(size, one)) for one in (rotary.SHORT, rotary.LONG)]
+    switches_alike = rotary.LONG not in wanted.slowdowns or wanted.original_length == found.original_length
+    if switches_alike and all(all(map(_are_close, *pair)) for pair in ranges):
         return {"rope": 0.0}
     errors = {
         "rope.freq_base": differing(wanted.base, found.base),
         "rope.scaling.type": differing(wanted.scaling, found.scaling),
         "rope.scaling.factor": differing(wanted.factor, found.factor),
+        "rope.scaling.attn_factor": differing(wanted.gain, found.gain),
     }
-    if wanted.scaling == "yarn":
+    if wanted.has_two_ranges:
         errors["rope.scaling.original_context_length"] = differing(wanted.original_length, found.original_length)
     if not any(errors.values()):
-        errors[rotary.FACTORS] = broken(
+        errors[next(iter({**wanted.slowdowns, **found.slowdowns}), rotary.FACTORS)] = broken(
             "they are not the model's rotary factors" if found.slowdowns else "the model's rotary factors are left out"
         )
     return errors

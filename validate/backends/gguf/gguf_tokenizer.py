@@ -10,7 +10,7 @@ from gguf import TokenType
 from zoo.errors import BadInput, blaming
 from zoo.models.gguf import ends
 from zoo.models.gguf.engine import Crashed, Engine
-from zoo.models.gguf.splitting import BYTE_LEVEL, SPACE, Splitting, splitting_of
+from zoo.models.gguf.splitting import BYTE_LEVEL, SPACE, Splitting, is_a_run_of_spaces, splitting_of
 from zoo.models.gguf.token_ids import id_differences
 from zoo.models.hard_texts import first_difference
 from zoo.models.records import ModelRecord
@@ -31,7 +31,7 @@ _END_OF_INFILL = "▁<EOT>"  # Code Llama's, which its configs do not name
 Keys = Mapping[str, Any]
 
 
-def check(record: ModelRecord, file: GgufFile) -> Iterator[Finding]:
+def check(record: ModelRecord, file: GgufFile, generates: bool) -> Iterator[Finding]:
     metadata = file.metadata.values
     ours = Texts(record) if record.library == "hf" else None
     if ours is None or ours.loaded is None:
@@ -48,7 +48,8 @@ def check(record: ModelRecord, file: GgufFile) -> Iterator[Finding]:
     try:
         with blaming("the file's tokenizer is missing or malformed"):
             errors = _of_the_splitting(splitting, own) | _of_the_tokens(tokenizer, steps, own)
-            errors |= _of_the_ends(ours, tokenizer, own, file.engine)
+            errors |= _of_what_it_adds(ours, tokenizer, own, file.engine)
+            errors |= _of_the_ends(ours, own, file.engine) if generates else {}
             template = _template(metadata, own)
         if file.engine:
             errors |= {name: fault(found) for name, found in id_differences(file.engine, tokenizer).items()}
@@ -59,7 +60,7 @@ def check(record: ModelRecord, file: GgufFile) -> Iterator[Finding]:
     yield Gap.of("token ids", [""] * (not file.engine), "only llama.cpp can run the file's tokenizer")
     if splitting and splitting.difference:
         yield Gap.whole("token ids of some texts", splitting.difference, applies=False)
-    yield compared_templates(ours.template, template)
+    yield from [compared_templates(ours.template, template)] * generates
     others = [key for key in metadata if key.startswith("tokenizer.chat_template.")]
     yield Gap.of("chat templates", others, "only the default one is compared")
 
@@ -82,10 +83,12 @@ def _of_the_tokens(tokenizer: Any, steps: Keys, own: Keys) -> Errors:
     moved = [
         text
         for text, number in tokenizer.get_vocab().items()
-        if number >= len(tokens) or tokens[number] not in (text, text.replace(SPACE, " ") if number in added else text)
+        if number >= len(tokens) or tokens[number] not in _spellings(text, number in added, own["model"])
     ]
     split = [
-        token.content for number, token in added.items() if number < len(kinds) and kinds[number] not in _KEPT_WHOLE
+        token.content
+        for number, token in added.items()
+        if number < len(kinds) and kinds[number] not in _KEPT_WHOLE and not is_a_run_of_spaces(token.content)
     ]
     errors = {
         f"{_PREFIX}tokens": broken(f"{len(moved)} tokens have other ids, such as {min(moved)!r}") if moved else 0.0,
@@ -99,16 +102,24 @@ def _of_the_tokens(tokenizer: Any, steps: Keys, own: Keys) -> Errors:
     return errors
 
 
-def _of_the_ends(ours: Texts, tokenizer: Any, own: Keys, engine: Engine | None) -> Errors:
+def _spellings(text: str, is_added: bool, model: str) -> tuple[str, ...]:
+    """For WordPiece, llama.cpp marks the start of a word and not its rest."""
+    as_a_piece = text.removeprefix("##") if text.startswith("##") else SPACE + text
+    return (text, text.replace(SPACE, " "), as_a_piece) if is_added else (as_a_piece if model == "bert" else text,)
+
+
+def _of_what_it_adds(ours: Texts, tokenizer: Any, own: Keys, engine: Engine | None) -> Errors:
     """Where tokenizer.json and transformers disagree about what is added around a text, either will do."""
     adds_bos = own.get("add_bos_token", own["model"] == "llama" or own.get("pre") in _ADDING_BOS)
     around = [own.get("bos_token_id")] * bool(adds_bos) + [own.get("eos_token_id")] * bool(own.get("add_eos_token"))
+    around = engine.token_ids("", adds_special=True) if engine else around
     allowed = [tokenizer.encode("").ids, ours.loaded("")["input_ids"]]
-    errors = {
-        "BOS and EOS around a text": fault(
-            None if around in allowed else f"it adds {around}, and the model's adds {allowed[0]}"
-        )
-    }
+    difference = None if around in allowed else f"it adds {around}, and the model's adds {allowed[0]}"
+    return {"BOS and EOS around a text": fault(difference)}
+
+
+def _of_the_ends(ours: Texts, own: Keys, engine: Engine | None) -> Errors:
+    errors = {}
     stops = for_generation(ours, "eos_token_id")
     stops = [number for number in (stops if isinstance(stops, list) else [stops]) if number is not None]
     for role, stated in (("bos", [for_generation(ours, "bos_token_id")]), ("eos", stops)):

@@ -3,6 +3,7 @@
 import os
 import pickle
 import re
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -36,36 +37,54 @@ def arithmetic_of(checkpoint: Checkpoint) -> str:
 class Engine:
     """It starts with the first call, and again after a crash. With `exact`, its cache and attention are float32."""
 
-    def __init__(self, path: Path, exact: bool) -> None:
-        self.path, self.exact = path, exact
+    def __init__(self, path: Path, exact: bool, gelu_by_erf: bool = False) -> None:
+        self.path, self.exact, self.gelu_by_erf = path, exact, gelu_by_erf
         self._child: Child | None = None
 
     def start(self) -> None:
         """Raises Unavailable if the library itself does not load."""
         if self._child:
             return
-        self._child = Child("zoo.models.gguf.server:serve", {"GGML_NO_BACKTRACE": "1"})  # It would start a debugger.
+        self._child = Child("zoo.models.gguf.worker:serve", {"GGML_NO_BACKTRACE": "1"})  # It would start a debugger.
         if why := self._exchange():
             self.close()
             raise Unavailable(f"llama-cpp-python is installed, and does not load: {why}")
         threads = os.environ.get("OMP_NUM_THREADS", "")
         count = int(threads) if threads.isdecimal() else min(os.cpu_count() or 1, _MOST_THREADS)
-        self._exchange("load", os.fsencode(self.path), self.exact, max(count, 1))
+        self._exchange("load", os.fsencode(self.path), self.exact, self.gelu_by_erf, max(count, 1))
 
-    def token_ids(self, text: str) -> list[int]:
-        """Special tokens in the text are read as such, and none is added."""
-        return list(self._call("token_ids", text.encode()))
+    def token_ids(self, text: str, adds_special: bool = False) -> list[int]:
+        """Special tokens in the text are read as such."""
+        return list(self._call("token_ids", text.encode(), adds_special))
 
     def ends_a_text(self, token: int) -> bool:
         return bool(self._call("ends_a_text", token))
 
-    def logits(self, tokens: np.ndarray, positions: np.ndarray, texts: np.ndarray, anew: bool = True) -> np.ndarray:
-        """`texts` says to which each token belongs. Unless they start `anew`, they follow those in the cache."""
-        return np.asarray(self._call("decode", tokens, positions, texts, anew, False)[0])
+    def window(self) -> int | None:
+        """The sliding window that it applies, which may not be the file's."""
+        return int(self._call("window")) or None
 
-    def inner_values(self, tokens: np.ndarray) -> dict[str, np.ndarray]:
-        """Of one text, flat, by llama.cpp's names such as l_out-3."""
-        return dict(self._call("decode", tokens, np.arange(len(tokens)), np.zeros_like(tokens), True, True)[1])
+    def forget(self, tokens: int, texts: int) -> None:
+        """Empties the cache, and makes room in it."""
+        self._call("start", tokens, texts)
+
+    def encode(self, tokens: np.ndarray, positions: np.ndarray, texts: np.ndarray) -> None:
+        self._call("encode", tokens, positions, texts)
+
+    def logits(
+        self, tokens: np.ndarray, positions: np.ndarray, texts: np.ndarray
+    ) -> tuple[np.ndarray, dict[int, np.ndarray]]:
+        """And each token's experts, by block. `texts` says, in order, to which text in the cache each belongs."""
+        return self._call("decode", tokens, positions, texts)  # type: ignore[no-any-return]
+
+    def embedding(self, tokens: np.ndarray, is_pooled: bool) -> np.ndarray | None:
+        return self._call("embed", tokens, is_pooled)  # type: ignore[no-any-return]
+
+    def inner_values(self, size: int, work: Callable[[], object]) -> list[np.ndarray]:
+        """Each that has this many elements, flat."""
+        self._call("watch", size)
+        work()
+        return list(self._call("watch", 0))
 
     def close(self) -> None:
         if self._child:

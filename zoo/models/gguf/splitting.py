@@ -25,6 +25,8 @@ BYTE_LEVEL = {
     ((TEKKEN, "bytes"), True): "tekken",
 }
 _MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
+# Gemma's. No space is left by then.
+_AT_SPACES = {"type": "Split", "pattern": {"String": " "}, "behavior": "MergedWithPrevious", "invert": False}
 _PREPEND = {"type": "Prepend", "prepend": SPACE}
 
 
@@ -62,6 +64,10 @@ def flat(step: dict[str, Any] | None) -> list[dict[str, Any]]:
     return [inner for member in members for inner in flat(member)]
 
 
+def is_a_run_of_spaces(token: str) -> bool:
+    return set(token) == {SPACE}
+
+
 def inexpressible(why: str) -> BadInput:
     return BadInput(f"zoo can't express this tokenizer in GGUF: {why}.")
 
@@ -81,7 +87,7 @@ def _of_characters(model: dict[str, Any], normalizers: list[Any], steps: list[An
     """SentencePiece's BPE, as in Llama 2 and Mistral."""
     if model.get("ignore_merges"):
         raise inexpressible("it has both byte_fallback and ignore_merges")
-    if not steps and normalizers in ([_PREPEND, _MARK_SPACES], [_MARK_SPACES]):
+    if steps in ([], [_AT_SPACES]) and normalizers in ([_PREPEND, _MARK_SPACES], [_MARK_SPACES]):
         return Splitting("llama", "default", _PREPEND in normalizers)
     match normalizers, steps:
         case [], [{"type": "Metaspace", "replacement": "▁", "split": False, "prepend_scheme": scheme}]:

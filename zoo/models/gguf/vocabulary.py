@@ -1,7 +1,7 @@
 """A tokenizer's files as GGUF metadata. tokenizer.json is the truth, and the other files name the special tokens."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +13,14 @@ from zoo.checkpoints.huggingface.configs import Config
 from zoo.checkpoints.huggingface.model_config import read_config
 from zoo.errors import BadInput, blaming
 from zoo.models.gguf.ends import named_ends
-from zoo.models.gguf.splitting import flat, inexpressible, splitting_of
+from zoo.models.gguf.splitting import flat, inexpressible, is_a_run_of_spaces, splitting_of
 
 TOKENIZER = "tokenizer.json"
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _SAMPLING = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 _BYTES = frozenset(f"<0x{byte:02X}>" for byte in range(256))
 _NO_MERGE = -1e9
+_PHI, _NOT_STRIPPING = re.compile("phi-?3", re.I), ("<unk>", "<s>", "<|endoftext|>")
 
 
 def vocabulary_metadata(files: Mapping[str, Path], config: Config, rows: int, notes: list[str]) -> dict[str, Any]:
@@ -53,6 +54,19 @@ def vocabulary_metadata(files: Mapping[str, Path], config: Config, rows: int, no
     )
 
 
+def name_for(name: str, files: Mapping[str, Path]) -> str:
+    """It is by a model's name that llama.cpp has special tokens take the spaces after them, as Phi-3's do."""
+    if _strips_as_phi(read_config(files[TOKENIZER]).get("added_tokens") or ()):
+        return name if _PHI.search(name) else f"{name} (phi3)"
+    return _PHI.sub("Phi 3", name)
+
+
+def _strips_as_phi(added: Collection[Config]) -> bool:
+    stripping = {token["content"] for token in added if token.get("rstrip")}
+    others = {token["content"] for token in added} - stripping
+    return "</s>" in stripping and others == set(_NOT_STRIPPING)
+
+
 def _optional(files: Mapping[str, Path], name: str) -> Config:
     return {key: value for key, value in read_config(files[name]).items() if value is not None} if name in files else {}
 
@@ -65,9 +79,8 @@ def _tokens(tokenizer: Config, named: Config, rows: int) -> tuple[list[str], lis
     texts = {index: text for text, index in tokenizer["model"]["vocab"].items()}
     added = {int(index): token for index, token in named.get("added_tokens_decoder", {}).items()}
     added |= {token["id"]: token for token in tokenizer.get("added_tokens") or ()}
-    if odd := [
-        (token, key) for token in added.values() for key in ("lstrip", "rstrip", "single_word") if token.get(key)
-    ]:
+    unknown_to_it = ("lstrip", "single_word", *["rstrip"] * (not _strips_as_phi(added.values())))
+    if odd := [(token, key) for token in added.values() for key in unknown_to_it if token.get(key)]:
         raise inexpressible(f"its token {odd[0][0]['content']!r} has {odd[0][1]}")
     texts |= {index: token["content"] for index, token in added.items()}
     if max(texts) >= rows:
@@ -85,7 +98,8 @@ def _tokens(tokenizer: Config, named: Config, rows: int) -> tuple[list[str], lis
             return TokenType.UNKNOWN if text == unknown else TokenType.BYTE
         if text in special or added.get(index, {}).get("special"):
             return TokenType.CONTROL
-        return TokenType.USER_DEFINED if index in added else TokenType.NORMAL
+        # llama.cpp would print the marks in Gemma's runs of spaces, which are added tokens and merged ones too.
+        return TokenType.NORMAL if index not in added or is_a_run_of_spaces(text) else TokenType.USER_DEFINED
 
     return tokens, [int(kind(index, text)) for index, text in enumerate(tokens)]
 

@@ -1,5 +1,6 @@
 """int4-weights as a compressed-tensors folder, which transformers loads."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from zoo.checkpoints.checkpoint import listing
@@ -9,6 +10,7 @@ from zoo.converters.folder import compressed_tensors
 from zoo.converters.quantize.texts import Texts, texts_of
 from zoo.converters.weights import int4_weights
 from zoo.errors import BadInput
+from zoo.models.build import Model
 from zoo.models.gguf.architectures import HEAD
 from zoo.models.gguf.tensors import renamed
 from zoo.models.gguf.vocabulary import TOKENIZER
@@ -19,7 +21,9 @@ from zoo.pipeline.convert.parts import Parts
 from zoo.pipeline.convert.result import Conversion
 
 
-def in_compressed_tensors(parts: Parts, asked: ConvertOptions, result: Conversion) -> tuple[Parts, Texts, str]:
+def in_compressed_tensors(
+    parts: Parts, model: Callable[[], Model], asked: ConvertOptions, result: Conversion
+) -> tuple[Parts, Texts, str]:
     """With its text, and what it was calibrated on. The token table and the head stay in float, as loaders expect."""
     settings = calibration.settings_for_int4(parts.config)
     row = settings.architecture
@@ -40,7 +44,7 @@ def in_compressed_tensors(parts: Parts, asked: ConvertOptions, result: Conversio
     # A loader casts the scales to the model's type, so they are chosen in it.
     types = {name: int4_weights.block_type(4, dtype) for name in matrices if name not in left}
     texts = texts_of(asked.data, read_tokenizer(parts.companions.files.get(TOKENIZER)), settings, calibrates=True)
-    rows, calibrated_on = calibration.calibrated(settings, source.tensors, types, texts, asked)
+    rows, calibrated_on = calibration.calibrated(model().module, settings, source, types, texts, asked)
     packed = {
         source.sources[name]: compressed_tensors.tensors(blocks, matrices[name].shape, dtype)
         for name, blocks in rows.items()

@@ -29,6 +29,7 @@ class GraphPlan:
 
     def __init__(self, task: Task, asked: ConvertOptions) -> None:
         module: Any = task.module
+        self.module = module
         config = (task.config.to_dict() if task.main_input else {}) | {"architectures": [type(module).__name__]}
         self.settings, self.asked = calibration.settings_for_int4(config), asked
         if task.name != "generate":
@@ -57,7 +58,9 @@ class GraphPlan:
         types = {name: int4_weights.block_type(8 if name.startswith(HEAD) else 4) for name, _ in chosen}
         if left := [self.source.sources[name] for name in matrices if name not in types]:
             result.notes.append(f"left in float, as spared or of a width that is no multiple of 32: {listing(left)}")
-        rows, calibrated_on = calibration.calibrated(self.settings, tensors, types, self.texts, self.asked)
+        rows, calibrated_on = calibration.calibrated(
+            self.module, self.settings, self.source, types, self.texts, self.asked
+        )
         n_bits.replace_products(
             graph,
             {

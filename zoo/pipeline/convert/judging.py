@@ -49,7 +49,7 @@ class Judge:
     def opened(self, path: Path, opener: Callable[[Path, Subject], Subject] | None = None) -> Iterator[Subject]:
         with minding_the_machine(), progress("validating the result"):
             with _discarding():
-                request = Request(self.asked.device)
+                request = Request(self.asked.device, allowed=("llama.cpp",))
                 subject = (
                     opener(path, self.reference) if opener else table.open_candidate(path, request, self.reference)
                 )

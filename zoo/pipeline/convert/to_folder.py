@@ -1,10 +1,10 @@
 """Writes a folder that stock `from_pretrained` loads."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -30,6 +30,7 @@ from zoo.pipeline.convert.result import READ_BACK, Conversion
 
 if TYPE_CHECKING:
     from zoo.converters.quantize.texts import Texts
+    from zoo.models.build import Model
 
 _HALVES = ("float16", "bfloat16")
 
@@ -54,10 +55,11 @@ def convert(origin: Origin, dest: Path, asked: ConvertOptions, result: Conversio
         check_destination(dest, asked.force, parts.companions.files.values())
         is_coded = configs.QUANTIZATION in weights.metadata and not (asked.dtype or asked.quantize)
         config = parts.config if is_coded else _describing(parts, asked, result)
+        model = cache(partial(_model_of, origin, source, scratch))
         if asked.quantize:
             from zoo.pipeline.convert.int4_folder import in_compressed_tensors
 
-            parts, texts, calibrated_on = in_compressed_tensors(replace(parts, config=config), asked, result)
+            parts, texts, calibrated_on = in_compressed_tensors(replace(parts, config=config), model, asked, result)
             config = parts.config
         shard_size = int(asked.shard_size) if asked.shard_size else None
         first, *_ = writing.save(
@@ -76,7 +78,7 @@ def convert(origin: Origin, dest: Path, asked: ConvertOptions, result: Conversio
             for name in model_files.module_folders(index):
                 (staged / name).mkdir(parents=True, exist_ok=True)
         if is_judged:
-            _approve(staged, origin, source, texts, scratch, asked, result)
+            _approve(staged, origin, model, texts, asked, result)
             if result.quality:
                 result.quality.calibrated_on = calibrated_on
         else:
@@ -92,20 +94,25 @@ def _rounding(origin: Origin, asked: ConvertOptions) -> str | None:
     return "int4" if asked.quantize else asked.dtype if is_narrower else None
 
 
+def _model_of(origin: Origin, source: Parts, scratch: Path) -> "Model":
+    from zoo.pipeline.convert.model_judging import source_model
+
+    return source_model(origin, source, scratch)
+
+
 def _approve(
     staged: Path,
     origin: Origin,
-    source: Parts,
+    source: Callable[[], "Model"],
     texts: "Texts | None",
-    scratch: Path,
     asked: ConvertOptions,
     result: Conversion,
 ) -> None:
     try:
-        from zoo.pipeline.convert.model_judging import approve_model, source_model
+        from zoo.pipeline.convert.model_judging import approve_model
         from zoo.validate.backends import streamed
 
-        model = source_model(origin, source, scratch)
+        model = source()
     except (BadInput, Unavailable) as error:
         if asked.quantize or not origin.as_saved or given(asked, *FLOORS):
             raise

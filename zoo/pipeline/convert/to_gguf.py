@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,7 @@ from zoo.checkpoints.tensor import Tensor
 from zoo.converters import patterns
 from zoo.converters.gguf import heads, storage
 from zoo.converters.gguf.blocks import BLOCK_TYPES
-from zoo.converters.quantize.decoder import Decoder
+from zoo.converters.quantize.language_model import LanguageModel
 from zoo.converters.quantize.texts import texts_of
 from zoo.converters.weights import cast
 from zoo.errors import BadInput, CheckFailed, warn
@@ -28,7 +28,7 @@ from zoo.models.gguf import rotary
 from zoo.models.gguf.architectures import HEAD
 from zoo.models.gguf.settings import Settings, of_config
 from zoo.models.gguf.tensors import Renamed, in_file_order, renamed
-from zoo.models.gguf.vocabulary import TOKENIZER, vocabulary_metadata
+from zoo.models.gguf.vocabulary import TOKENIZER, name_for, vocabulary_metadata
 from zoo.models.texts import read_tokenizer
 from zoo.options import ConvertOptions
 from zoo.options.convert import OF_A_TEXT
@@ -70,12 +70,15 @@ def convert(origin: Origin, dest: Path, asked: ConvertOptions, result: Conversio
         texts = texts_of(asked.data, read_tokenizer(files[TOKENIZER]), settings, recipe.calibrates)
         rounded: dict[str, np.ndarray] = {}
         calibrated_on = None
+        files.pop(model_files.MODULES, None)  # The file is the language model, without sentence-transformers' steps.
+        model = cache(partial(source_model, origin, parts, scratch))
         if recipe.calibrates:
-            types |= heads.type_for_outliers(Decoder(settings, source.tensors), types, texts.test[:1], result.notes)
+            types |= heads.type_for_outliers(LanguageModel(model().module), types, texts.test[:1], result.notes)
             blocks = {name: BLOCK_TYPES[kind] for name, kind in types.items() if kind in BLOCK_TYPES}
-            rounded, calibrated_on = calibration.calibrated(settings, source.tensors, blocks, texts, asked)
+            rounded, calibrated_on = calibration.calibrated(model().module, settings, source, blocks, texts, asked)
         tensors = _stored(source, types, settings, rounded)
         metadata = _general(origin, settings, recipe) | settings.metadata() | vocabulary
+        metadata["general.name"] = name_for(metadata["general.name"], files)
         with progress(
             f"writing {dest.name}", 2 * sum(tensor.stored_bytes for tensor in tensors.values()), in_bytes=True
         ) as advance:
@@ -86,11 +89,9 @@ def convert(origin: Origin, dest: Path, asked: ConvertOptions, result: Conversio
         )
         count = len(tensors)
         del tensors, rounded  # The judge needs the room.
-        files.pop(model_files.MODULES, None)  # The file is the language model, without sentence-transformers' steps.
-        model = source_model(origin, parts, scratch)
-        streamed = partial(opening.of_file, request=Request(), is_streamed=True)
+        streamed = partial(opening.of_file, request=Request(allowed=(opening.LLAMA_CPP,)), is_streamed=True)
         try:
-            approve_model(staged, model, streamed, asked, result, recipe.rounding, texts, settings.window)
+            approve_model(staged, model(), streamed, asked, result, recipe.rounding, texts, settings.window)
         except CheckFailed as error:
             if recipe.file_type != "MOSTLY_F16":
                 raise
@@ -122,6 +123,11 @@ def _report_the_rest(parts: Parts, source: Renamed, settings: Settings, result: 
         )
     if settings.tied and f"{HEAD}.weight" in source.tensors:
         result.notes.append("the config ties the head to the token table, but the weights have a head of their own")
+    if settings.rotary and rotary.LONG in settings.rotary.slowdowns:
+        result.notes.append(
+            f"llama.cpp takes the long rotary factors once its context is over {settings.rotary.original_length} tokens, "
+            "and the model only once the text is"
+        )
     if "auto_map" in parts.config:
         result.notes.append(f"the repo's own code is not used: this is {settings.architecture.model_class}")
 
@@ -142,9 +148,8 @@ def _stored(
     source: Renamed, types: Mapping[str, str], settings: Settings, rounded: Mapping[str, np.ndarray]
 ) -> dict[str, Tensor]:
     """`rounded` holds the blocks of those that a calibrating quantizer has made."""
-    tensors = {}
-    if settings.rotary and settings.rotary.slowdowns:
-        tensors[rotary.FACTORS] = arrays.from_array(np.array(settings.rotary.slowdowns, np.float32))
+    slowdowns = settings.rotary.slowdowns if settings.rotary else {}
+    tensors = {name: arrays.from_array(np.array(values, np.float32)) for name, values in slowdowns.items()}
     for name, tensor in source.tensors.items():
         stored = (
             arrays.from_array(rounded[name])

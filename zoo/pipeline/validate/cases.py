@@ -34,6 +34,7 @@ from zoo.validate.policy import limits
 def case_of(reference: Subject, candidate: Subject, asked: ValidateOptions, held: ExitStack) -> Case:
     if (longest := candidate.runtime.longest_text) and longest <= WINDOW and asked.inputs is None:
         asked = replace(asked, input_shape=asked.input_shape or (longest,))
+    asked = replace(asked, task=asked.task or candidate.task)
     task, samples = task_for(reference, asked), None
     if reference.model.record.library == "onnx":
         asked.refuse(("save_run", "exact"), "the model is an ONNX graph")

@@ -34,7 +34,7 @@ def request_of(asked: ValidateOptions) -> Request:
     how = asked.device, asked.precision, asked.executor, asked.algorithms, asked.candidate_optimizer
     reading = (None, None) if asked.checkpoint else (asked.key, asked.map_file)
     building = replace(asked, key=None, map_file=None).model_options(None)
-    return Request(*how, building, *reading, next(iter(flags), None), asked.provider)
+    return Request(*how, building, *reading, next(iter(flags), None), asked.provider, asked.allow)
 
 
 def reference_of(model: str | nn.Module, asked: ValidateOptions) -> Subject:
