@@ -65,6 +65,8 @@ def main():
         for name in (name for name in built if name not in refused):
             if not (report := judged(name, f"{name}.gguf")).passed:
                 print(f"{name} does not count. {report.summary.splitlines()[0][:200]}", flush=True)
+            elif subprocess.run(["llama-quantize", f"{name}.gguf", "a.gguf", "Q8_0"], capture_output=True).returncode:
+                print(f"{name} does not count. Its F32 file passes, and llama-quantize does not take it.", flush=True)
             elif verdicts := list(wrong_verdicts(name, asked.seed)):
                 wrong += 1
                 print(f"{name}: WRONG", *verdicts, sep="\n  ", flush=True)

@@ -50,6 +50,7 @@ class Provenance:
 
     def __init__(self, source: str, hashed: list[Path] | str, options: dict[str, Any]) -> None:
         self._source, self._options = source, options
+        self.weights: dict[str, list[float]] = {}  # sketches, for a file whose values could not show whose they are
         self._hash: str | OSError = hashed if isinstance(hashed, str) else ""
         self._thread = threading.Thread(target=self._hash_files, args=(hashed,), daemon=True)
         if not isinstance(hashed, str):
@@ -67,7 +68,8 @@ class Provenance:
         return self._fields(self._hash)
 
     def _fields(self, source_hash: str) -> dict[str, Any]:
-        return {"source": self._source, "hash": source_hash, "options": self._options, "zoo": zoo.__version__}
+        fields = {"source": self._source, "hash": source_hash, "options": self._options, "zoo": zoo.__version__}
+        return fields | ({"weights": self.weights} if self.weights else {})
 
     def _hash_files(self, paths: list[Path]) -> None:
         try:

@@ -45,8 +45,9 @@ def _convert_here(path, folders, options):
     def named(own, tokenizer, known=TextModel.get_vocab_base_pre):
         return "gpt-2" if len(tokenizer) < 1000 else known(own, tokenizer)  # It knows tokenizers by a hash.
 
-    def with_all_keys(folder, *rest, loaded=ModelBase.load_hparams):
-        return json.loads((folder / "config.json").read_text()) | loaded(folder, *rest)  # transformers drops old ones.
+    def with_all_keys(folder, *rest, loaded=ModelBase.load_hparams, **named):
+        """transformers drops old ones."""
+        return json.loads((folder / "config.json").read_text()) | loaded(folder, *rest, **named)
 
     def write(kind, folder):
         kind.no_mtp = kind.supports_mtp_export  # transformers builds no blocks for drafting tokens.

@@ -36,13 +36,13 @@ class Matrix:
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> torch.Tensor:
         if function is functional.embedding:
-            return args[1].model.looked_up(args[1], args[0])  # type: ignore[no-any-return]
+            return args[1].model.looked_up(args[1], args[0])
         if function is torch.addmm:
             bias, inputs, matrix = args
         elif function is functional.linear:
             inputs, matrix, bias = (*args, None)[:3]
         else:
-            return NotImplemented  # type: ignore[no-any-return]
+            return NotImplemented
         result: torch.Tensor = matrix.model.multiply(matrix, inputs)
         return result if bias is None else result.add_(bias)
 

@@ -12,7 +12,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from llama_programs import greedy_text, last_logits, needs_llama_cpp, token_ids
-from model_folders import TEXT, byte_tokenizer, edit_json, read_json, save_repo
+from model_folders import TEXT, byte_tokenizer, edit_json, save_repo
 from safetensors.torch import load_file, save_file
 
 import zoo

@@ -7,9 +7,11 @@ from zoo.validate.checks import (
     exact,
     expected,
     extra_state,
+    fine_tune,
     flips,
     layers,
     lost_quality,
+    made_from,
     nodes,
     parts,
     replicas,
@@ -20,7 +22,12 @@ from zoo.validate.core.findings import Finding
 from zoo.validate.measure.case import Case
 from zoo.validate.measure.trial import Trial
 
-OF_A_CASE: list[Callable[[Case], Iterable[Finding]]] = [extra_state.check, lost_quality.check]
+OF_A_CASE: list[Callable[[Case], Iterable[Finding]]] = [
+    made_from.check,
+    extra_state.check,
+    fine_tune.check,
+    lost_quality.check,
+]
 OF_A_TRIAL: list[Callable[[Trial], Iterable[Finding]]] = [
     end_to_end.check,
     expected.check,

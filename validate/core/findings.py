@@ -70,6 +70,38 @@ class Loss:
 
 
 @dataclass(frozen=True)
+class Floored:
+    """One figure of a candidate that may have been rounded to 8 bits."""
+
+    figure: Figure
+    of_what: str
+    hint: str
+    beside: Sequence[Figure] = ()
+
+
+@dataclass(frozen=True)
+class FineTune:
+    """The share of it that the candidate has."""
+
+    weights: Figure | None
+    layers: Mapping[str, Figure]
+    predictions: Figure | None
+    has_to_show: bool = True  # False for a file that zoo has just made from the fine-tune
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """A server's KL on some texts."""
+
+    figure: Figure
+    honest: float  # that of the reference in 8 bits, on the same tokens
+    tokens: int
+    positions: Sequence[tuple[int, float]]
+    hint: str = ""
+    usual: float | None = None  # of a group of texts: the server's own on short chats
+
+
+@dataclass(frozen=True)
 class Fault:
     """The candidate can't be loaded or run, or lacks something."""
 
@@ -105,4 +137,5 @@ class Note:
     text: str
 
 
-Finding = Measurement | Loss | Fault | Gap | Note | Check  # A Check is a row from the machine that saved a run.
+# A Check is a row from the machine that saved a run.
+Finding = Measurement | Loss | Floored | FineTune | Divergence | Fault | Gap | Note | Check

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -57,6 +58,11 @@ def stored_in(tensors: Mapping[str, Tensor | torch.Tensor], counterparts: Mappin
 
 def is_weight(name: str) -> bool:
     return not name.endswith(COUNTER) and EXTRA_STATE not in name.split(".")
+
+
+def made_from(file: Checkpoint) -> dict[str, Any]:
+    noted = (file.provenance or {}).get("weights")
+    return noted if isinstance(noted, dict) else {}
 
 
 def declares_compensation(file: Checkpoint) -> bool:

@@ -50,6 +50,7 @@ class Meaning:
     rounding_error: float = 0.0  # of its outputs, where a quantizer's corrections leave `decoded` only near
     nudges: tuple[Tensors, ...] = ()  # its rounded tensors that can't be decoded, each time moved by half a step
     why_no_layers: str | None = None
+    held: Tensors = field(default_factory=dict)  # where there is a base: each that differs from it, as it holds that
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,8 @@ class Subject:
     has_own_names: bool = False  # Its weights and results go by them, until its tensors are paired.
     extra_state: Mapping[str, Any] | None = None
     declares_compensation: bool = False  # Its file says that the quantizer did not round to the nearest.
+    searches_scales: bool = False  # Its format's quantizers all do, at the cost of single values.
+    made_from: Mapping[str, Any] = field(default_factory=dict)  # sketches of the weights, from its file's note
     meaning: Meaning | None = None  # where it is known without comparing the weights
     objective: type[Objective] = Objective
     checks: tuple[Callable[[], Iterable[Finding]], ...] = ()  # its backend's own, as of a config or a tokenizer

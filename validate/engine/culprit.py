@@ -39,8 +39,14 @@ def of_trial(trial: Trial, rows: Sequence[Check]) -> Culprit | None:
 
 
 def of_weights(rows: Sequence[Check], reference: Reference) -> Culprit | None:
-    wrong = (row.failures[0] for row in rows if row.key == "weights.tensors" and row.fails and row.failures)
-    return Culprit(owner) if (name := next(wrong, "")) and (owner := reference.owner_of(name)) else None
+    wrong = (
+        row.failures[0]
+        for row in rows
+        if row.key in ("weights.tensors", "weights.source") and row.fails and row.failures
+    )
+    lacking = (row.failures[0] for row in rows if row.key == "weights.fine-tune" and row.fails and row.failures)
+    owner = reference.owner_of(name) if (name := next(wrong, "")) else next(lacking, "")
+    return Culprit(owner) if owner else None
 
 
 def first_beyond(layers: Sequence[LayerResult], limit: float = 0.0, gradient_limit: float = 0.0) -> LayerResult | None:

@@ -38,6 +38,14 @@ class Plan:
 
 
 @dataclass(frozen=True)
+class Base:
+    """What the model was fine-tuned from."""
+
+    weights: Tensors  # those that differ
+    has_to_show: bool = True
+
+
+@dataclass(frozen=True)
 class Case:
     task: Task
     reference: Reference
@@ -47,6 +55,7 @@ class Case:
     seed: int = 0
     samples: Samples | None = None  # to measure a loss of quality on, if there are more than the batch
     meaning: Meaning = field(default_factory=Meaning)  # known once the weights are compared
+    base: Base | None = None
 
     @cached_property
     def selection(self) -> Selection:
@@ -104,8 +113,9 @@ class Case:
 
     def on(self, batch: Batch) -> "Case":
         """Another batch for a candidate that has been judged: only its outputs there are left to check."""
-        candidate = replace(self.candidate, stored=None, checks=())
-        return replace(self, batch=batch, candidate=candidate, plan=replace(self.plan, probes=(), rounding=None))
+        candidate = replace(self.candidate, stored=None, checks=(), made_from={})
+        plan = replace(self.plan, probes=(), rounding=None)
+        return replace(self, batch=batch, candidate=candidate, plan=plan, base=None)
 
     def paired(self, runtime: Runtime, weights: Tensors) -> Paired:
         """Its outputs in inference, with those of the original."""

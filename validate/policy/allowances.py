@@ -44,7 +44,7 @@ HALF_A_STEP, LEAST_STEP, LEAST_HALF_STEP = 0.51, 1e-4, 2.5e-7  # ONNX's converte
 LEAST_ROW = 1e-3  # of the tensor's largest value
 COMPUTED_STEPS = 4
 ROW_STEPS, PEAK_STEPS, BEYOND_CHANCE = 0.87, 4.0, 6.0  # The first is three times what rounding to the nearest loses.
-NEAREST_TIMES = 1.5
+NEAREST_TIMES, LEAST_GAIN_DB = 1.5, 1.0
 FEW_BITS, CLIPPED, FAINT_ROW = 7, 0.6, 0.1
 FITTED = (Spread(ROW_STEPS), Spread(1.2), Spread(1.75, 0.35), Spread(1.75, 0.75))  # all, a row, a column, a run
 LEFT_OVER, BEYOND_NOISE = 0.03, 8
@@ -131,7 +131,8 @@ ALLOWANCES = [
     _of_weights(
         "compensated rounding",
         Evidence.COMPENSATED,
-        f"The file declares it, or the outputs lose at most {NEAREST_TIMES} times what rounding to the nearest does",
+        f"The file declares it, or the outputs lose at most {NEAREST_TIMES} times what rounding to the nearest does"
+        f". With other scales than the model's, and values out of order, they must gain {LEAST_GAIN_DB:g} dB by that",
         f"{ROW_STEPS} steps for each row's root mean square and {PEAK_STEPS:g} for any value, with no trend",
     ),
     _of_weights(

@@ -11,7 +11,7 @@ from zoo.checkpoints.checkpoint import listing
 from zoo.errors import BadInput
 from zoo.options import Floors
 from zoo.tasks.figures import TOP1, Figure
-from zoo.validate.core.findings import Fault, Finding, Gap, Loss, Measurement, Size
+from zoo.validate.core.findings import Divergence, Fault, Finding, FineTune, Floored, Gap, Loss, Measurement, Size
 from zoo.validate.core.report import (
     FAILED,
     FLOAT_COPY,
@@ -23,11 +23,11 @@ from zoo.validate.core.report import (
     Check,
     Unchecked,
 )
-from zoo.validate.policy import allowances, limits
+from zoo.validate.policy import allowances, estimates, limits
 from zoo.validate.policy.allowances import DERIVED, LIBRARY, Allowance
 from zoo.validate.policy.records import Record, place_of
 
-_WITHOUT_A_LIMIT = ("step", "generation", "llama.cpp", "weights", "inputs")  # for --allow
+_WITHOUT_A_LIMIT = ("step", "generation", "llama.cpp", "weights", "inputs", *estimates.CHECKS)  # for --allow
 _NO_FLOAT_COPY = "its integer operators have no float form, so zoo can't tell their rounding from a fault"
 _NO_CLOSER_CHECK = "this arithmetic alone moves this model as far, and the run shows no layers that could tell"
 
@@ -66,6 +66,16 @@ class Policy:
                 judged = self._measured(finding, library)
             case Loss():
                 judged = self._lost(finding)
+            case Floored(figure, of_what, hint, beside):
+                figure = replace(figure, limit=self.floor(figure.name, "int8"))
+                row = replace(_against_its_floor(figure, of_what), reason=None if figure.passed else hint)
+                judged = Judged(finding, [row], figures=beside)
+            case FineTune():
+                pairs = list(estimates.of_a_fine_tune(finding))
+                judged = Judged(finding, [row for row, _ in pairs], figures=[figure for _, figure in pairs])
+            case Divergence():
+                row, figure = estimates.of_a_server(finding, self.floors.max_kl)
+                judged = Judged(finding, [row], figures=[figure])
             case Fault(stage, name, reason):
                 judged = Judged(finding, [Check(stage, name, FAILED, reason=reason)])
             case Gap(check=(stage, name)):
@@ -167,7 +177,8 @@ class Policy:
 
 
 def _allowances_of(found: Measurement) -> Iterator[Allowance]:
-    for one in allowances.ALLOWANCES:
+    """One that alone would leave a run inconclusive comes last."""
+    for one in sorted(allowances.ALLOWANCES, key=lambda one: one.needs_a_closer_check):
         if one.evidence in found.evidence and found.name in one.scope and found.stage in one.stages:
             yield from [one] * (found.arithmetic in one.arithmetics)
 

@@ -37,7 +37,7 @@ OTHER_STEPS = ("second step", "strided step", "frozen step")
 END_TO_END = ("outputs", "loss", "gradients", "buffers")  # those that a record holds
 LIMITS = [
     Limit(("tensors", "tied copies", "extra state"), _always(1e-6)),
-    Limit(("settings", "context length", "labels", "generation config", "sentence steps"), _always(0.0)),
+    Limit(("source", "settings", "context length", "labels", "generation config", "sentence steps"), _always(0.0)),
     Limit(("tokenizer", "chat template", "processor", "exact", "equal replicas"), _always(0.0)),
     Limit(("outputs", "expected"), *_VALUES, "outputs"),
     Limit(("loss",), *_VALUES, "loss"),
@@ -82,6 +82,7 @@ FLOORS = {
     figures.TOP1: Floor("min_agreement", (0.5, 0.9, 0.95, 0.99)),
     figures.RANKING: Floor("min_agreement", (0.8, 0.9, 0.95, 0.99)),
     figures.COSINE: Floor("min_cosine", (0.9, 0.98, 0.998, 0.9999)),
+    figures.OWN_COSINE: Floor("min_cosine", (0.9, 0.9, 0.9, 0.9)),
     figures.KL: Floor("max_kl", (0.5, 0.1, 0.05, 0.002)),
     figures.BOXES: Floor("min_agreement", (0.5, 0.8, 0.8, 0.9)),
 }

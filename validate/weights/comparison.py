@@ -10,7 +10,7 @@ import torch
 from zoo.progress import progress
 from zoo.validate.core.findings import Evidence, Finding, Gap, Measurement, items
 from zoo.validate.core.forms import Form, Part
-from zoo.validate.core.metrics import Explained
+from zoo.validate.core.metrics import Explained, broken
 from zoo.validate.core.origins import Origin, stored_origins
 from zoo.validate.core.runtime import Tensors
 from zoo.validate.core.stored import Weight, is_weight
@@ -22,8 +22,10 @@ from zoo.validate.weights.absent import account_for
 from zoo.validate.weights.assignment import FEWEST_VALUES, Match, Matcher, measure
 from zoo.validate.weights.effects import Effects
 from zoo.validate.weights.moved import Moved, explain, restored
+from zoo.validate.weights.other_values import of_other_values
 
 _NOT_NEAREST = "it is not rounded to the nearest, its file declares no compensation, and the outputs gain nothing by it"
+_OF_OTHER_VALUES = "it is a rounding of other values than the model's, as a base's file is for its fine-tune"
 
 
 @progress("comparing the weights")
@@ -40,7 +42,10 @@ def compare(case: Case) -> tuple[Case, list[Finding]]:
     moved = explain(matches, unpaired, effects) if case.candidate.forms is None else {}
     judged = [moved[match].match if match in moved else match for match in matches]
     if not case.candidate.declares_compensation:
-        judged = _held_to_the_nearest(judged, [match for match in matches if match not in moved], effects)
+        unmoved = [match for match in matches if match not in moved]
+        judged = _refused(judged, of_other_values(unmoved, effects), _OF_OTHER_VALUES)
+        if not case.candidate.searches_scales:
+            judged = _refused(judged, _worse_than_the_nearest(unmoved, effects), _NOT_NEAREST)
 
     errors, evidence = _worst_of_each(judged)
     decoded, near, undecodable = _decoded(matches, moved, weights)
@@ -53,6 +58,8 @@ def compare(case: Case) -> tuple[Case, list[Finding]]:
     meaning = _meaning(decoded, near, [*undecodable, *filter(_may_be_rounded, unpaired)], effects)
     if moved or near or any(match.form.origin.norm for match in matches):
         meaning = replace(meaning, why_no_layers="the candidate's weights are not in the same layers as the model's")
+    if case.base:
+        meaning = replace(meaning, held=_held(matches, decoded, undecodable, case.reference.weights))
     covers = items("weights", compared | absent.covered)
     findings: list[Finding] = [Measurement("weights", "tensors", errors, covers, {**evidence})] * bool(errors)
     findings += [*absent.gaps, *_without_a_counterpart(extra, near, case)]
@@ -110,20 +117,32 @@ def _covered(matches: list[Match]) -> set[str]:
     return {name for origin, share in shares.items() if share > 0.999 for name in origin.covers}
 
 
-def _held_to_the_nearest(judged: list[Match], unmoved: list[Match], effects: Effects) -> list[Match]:
+def _worse_than_the_nearest(unmoved: list[Match], effects: Effects) -> list[Match]:
     """Noise of about a step looks like compensation, and makes the outputs worse where that makes them better."""
     kinds = (Evidence.COMPENSATED, Evidence.FITTED)
     doubted = [match for match in unmoved if match.evidence in kinds and match.weight.is_matrix]
     if not doubted:
-        return judged
+        return []
     as_stored = effects.of(restored([(match, match.weight.values) for match in doubted]))
     nearest = effects.of(restored([(one, rounding.to_nearest(one.weight.encoding, one.form.exact)) for one in doubted]))
-    if as_stored >= nearest - 20 * math.log10(NEAREST_TIMES):
-        return judged
-    return [
-        replace(match, error=Explained(match.error, _NOT_NEAREST), evidence=None) if match in doubted else match
-        for match in judged
+    return [] if as_stored >= nearest - 20 * math.log10(NEAREST_TIMES) else doubted
+
+
+def _refused(judged: list[Match], wrong: list[Match], why: str) -> list[Match]:
+    def refused(match: Match) -> Match:
+        return replace(match, error=Explained(match.error, why) if match.evidence else broken(why), evidence=None)
+
+    return [refused(match) if match in wrong else match for match in judged]
+
+
+def _held(matches: list[Match], decoded: Tensors, undecodable: list[Weight], weights: Tensors) -> Tensors:
+    """Each of the reference's tensors, as the candidate has it."""
+    known = [match for match in matches if match.weight not in undecodable]
+    differing = [
+        one for one in known if not (one.fair or one.weight.is_lossy) and one.weight.values.shape == one.form.shape
     ]
+    names = (part.origin.name for match in known for part in match.form.parts)
+    return {name: weights[name] for name in names} | restored([(one, one.weight.values) for one in differing]) | decoded
 
 
 def _decoded(

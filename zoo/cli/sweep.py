@@ -8,13 +8,14 @@ from zoo.cli import parameters
 from zoo.cli.main import SWEEP_FOLDER
 from zoo.cli.output import say, say_json, say_table, say_to_stderr, say_verdict
 from zoo.options import ValidateOptions
+from zoo.options.validate import ABOUT_A_SERVER
 from zoo.validate.core.report import show
 
 _SETTINGS = ("model", "device", "precision", "executor")
 EXAMPLES = ("zoo sweep resnet18 'mnist*' --out nightly",)
 
 
-@parameters.with_flags(ValidateOptions, without=("save_run", "run", "repro"))
+@parameters.with_flags(ValidateOptions, without=("save_run", "run", "repro", "base", *ABOUT_A_SERVER))
 def command(
     models: Annotated[
         list[str] | None,

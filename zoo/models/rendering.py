@@ -37,7 +37,8 @@ def serve(parent: Connection) -> None:
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
-    sandbox.globals |= {"raise_exception": _refuse, "strftime_now": datetime.date(2001, 2, 3).strftime}
+    day = datetime.date.today() if request["is_today"] else datetime.date(2001, 2, 3)
+    sandbox.globals |= {"raise_exception": _refuse, "strftime_now": day.strftime}
     # transformers' own tag, which only marks the assistant's text.
     text = re.sub(
         r"(\{%[-+]?\s*)(end)?generation\b", lambda tag: tag[1] + ("endif" if tag[2] else "if true"), request["template"]

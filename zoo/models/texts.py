@@ -82,12 +82,12 @@ class ChatTemplate:
     text: str
     tokens: dict[str, str]  # the special ones, by the names under which a template uses them
 
-    def rendered(self, chats: list[dict[str, Any]]) -> Rendered:
+    def rendered(self, chats: list[dict[str, Any]], is_today: bool = False) -> Rendered:
         """Each with a prompt for the answer and without. A template is code, so it gets a process and a sandbox."""
         given = [self.tokens | chat | {"add_generation_prompt": asks} for chat in chats for asks in (True, False)]
         try:
             with Child("zoo.models.rendering:serve") as child:
-                child.send(json.dumps({"template": self.text, "given": given}).encode())
+                child.send(json.dumps({"template": self.text, "given": given, "is_today": is_today}).encode())
                 texts, variables = json.loads(child.receive(_RENDERING_SECONDS))
         except TimeoutError:
             raise BadInput(f"it does not end within {_RENDERING_SECONDS} seconds") from None

@@ -40,7 +40,9 @@ class _Writing(Checked):
     ] = ()
     reduce_range: Annotated[bool, Flag("For int8-static: 7-bit weights in all layers.")] = False
     model: Annotated[str | None, Flag("Fit the file to this model.", "MODEL")] = None
-    base: Annotated[str | None, Flag("Merge a LoRA adapter into this model, file or folder.", "MODEL")] = None
+    base: Annotated[str | None, Flag("What SOURCE was fine-tuned from. A LoRA adapter is merged into it.", "MODEL")] = (
+        None
+    )
     strip_prefix: Annotated[str | None, Flag("Remove this from the start of names.", "TEXT")] = None
     drop_tied: Annotated[bool, Flag("Store tied tensors once.")] = False
     shard_size: Annotated[int | str | None, Flag("Write shards and an index.", "2GB", str)] = None

@@ -1,7 +1,7 @@
 """The options of `zoo validate`."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Annotated, Any
 
 from zoo.errors import BadInput
@@ -19,7 +19,10 @@ PROBES = (
     *("second-step", "strided-step", "frozen-step", "dropout", "none"),
 )
 ABOUT_TRAINING = ("steps", "optimizer", "loss", "candidate_optimizer")
+ABOUT_A_SERVER = ("server", "server_model", "server_timeout")
 ABOUT_THE_VERDICT = (
+    *ABOUT_A_SERVER,
+    "base",
     "exact",
     "probe",
     "allow",
@@ -44,6 +47,14 @@ class _Judging(Checked):
     candidate: Annotated[
         Any, Flag("Weights, a folder, an ONNX or GGUF file, or a factory to judge against MODEL.", "FILE", str)
     ] = None
+    base: Annotated[
+        Any, Flag("What MODEL was fine-tuned from. The candidate must have 90% of the change.", "MODEL", str)
+    ] = None
+    server: Annotated[
+        str | None, Flag("An OpenAI-compatible endpoint to judge against MODEL. Its key is in ZOO_API_KEY.", "URL")
+    ] = None
+    server_model: Annotated[str | None, Flag("The server's name for the model, if it has several.", "NAME")] = None
+    server_timeout: Annotated[float, Flag("How long the server may take for one reply.", "SECONDS")] = 120.0
     checks: Annotated[
         str | Sequence[str], Flag("inference, training, or both, which is the default.", "LIST", str, choices=STAGES)
     ] = STAGES
@@ -115,10 +126,22 @@ class ValidateOptions(BatchOptions, Building, Floors, _Judging):
             self.refuse(
                 ("save_run", "record", "exact", "repro", "provider"), "--run judges what another machine computed"
             )
-            own = ("candidate", "candidate_optimizer", "inputs", "labels", "data", "input_shape", "batch_size")
+            own = ("candidate", "base", "candidate_optimizer", "inputs", "labels", "data", "input_shape", "batch_size")
             self.refuse(own, "a saved run has its own candidate and batch")
+        if self.server is None:
+            self.refuse(ABOUT_A_SERVER, "it goes with --server")
+        else:
+            self._refuse_beside_a_server()
         if self.expect and self.data:
             raise BadInput("--expect holds the outputs for one batch: give that batch with --inputs.")
+
+    def _refuse_beside_a_server(self) -> None:
+        if not 0 < self.server_timeout < 1e6 or "inference" not in self.checks:
+            raise BadInput("--server judges inference, and --server-timeout takes a positive number of seconds.")
+        of_the_model = ("checkpoint", "key", "map_file", "model_args", "random_weights", "task", "seed", "base")
+        used = (*ABOUT_A_SERVER, *of_the_model, "checks", "allow", "strict", "max_kl", "min_cosine", "input_shape")
+        unused = [item.name for item in fields(self) if item.name not in (*used, *["device"] * (self.device == "cpu"))]
+        self.refuse(unused, "the server runs the model in its own way, on zoo's prompts")
 
     def refuse(self, names: Sequence[str], why: str) -> None:
         """An option that would change nothing is refused, never ignored."""

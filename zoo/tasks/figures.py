@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 TOP1, COSINE, KL, BOXES = "top-1 agreement", "cosine", "KL", "matched boxes"
-RANKING = "ordered pairs"
+RANKING, OWN_COSINE = "ordered pairs", "centred cosine"
 MARGIN = "margin"  # the score behind TOP1: how far from a tie each prediction differs
 _FORMATS = {"dB": "{:.1f}", "share": "{:.1%}", "cosine": "{:.4f}", "nats": "{:.2g}", "perplexity": "{:.4g}"}
 

@@ -26,7 +26,7 @@ from zoo.models.torch_state import from_state_dict
 from zoo.validate.backends import onnx, weights
 from zoo.validate.backends.module.opening import of_port
 from zoo.validate.core.findings import Fault, Finding, Gap, Note
-from zoo.validate.core.stored import declares_compensation
+from zoo.validate.core.stored import declares_compensation, made_from
 from zoo.validate.core.subject import Request, Source, Subject
 from zoo.validate.settings import config as settings
 from zoo.validate.settings import generation, processor, sentences, tokenizer
@@ -90,7 +90,7 @@ def _loaded(folder: Path, config: Any, request: Request, reference: Subject) -> 
         rounded = [one for one in made if one.is_lossy and one.name not in saved]  # as Gemma's scale of embeddings is
         stored = (*(stored or ()), *rounded) if saved == module.state_dict().keys() else made
         subject = replace(port, stored=stored, is_port=not is_the_same_code, checks=())
-        subject = replace(subject, declares_compensation=declares_compensation(file))
+        subject = replace(subject, declares_compensation=declares_compensation(file), made_from=made_from(file))
         kept, runs_in = next(iter(float_types(floats)), None), str(own.config.dtype).removeprefix("torch.")
     found: list[Finding] = [Gap.of("entries of the file", unused, "from_pretrained has no use for them", applies=False)]
     if type(own) is not type(module):

@@ -112,7 +112,7 @@ def _of_what_it_adds(ours: Texts, tokenizer: Any, own: Keys, engine: Engine | No
     """Where tokenizer.json and transformers disagree about what is added around a text, either will do."""
     adds_bos = own.get("add_bos_token", own["model"] == "llama" or own.get("pre") in _ADDING_BOS)
     around = [own.get("bos_token_id")] * bool(adds_bos) + [own.get("eos_token_id")] * bool(own.get("add_eos_token"))
-    around = engine.token_ids("", adds_special=True) if engine else around
+    around = [*engine.token_ids("", adds_special=True)] if engine else around
     allowed = [tokenizer.encode("").ids, ours.loaded("")["input_ids"]]
     difference = None if around in allowed else f"it adds {around}, and the model's adds {allowed[0]}"
     return {"BOS and EOS around a text": fault(difference)}

@@ -1,8 +1,8 @@
 """How converters lay a model's tensor out: its rows or columns picked and reordered, alike for each expert or head."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import product
-from typing import NamedTuple
 
 import torch
 
@@ -10,13 +10,14 @@ _NEAR, _MOST_ROWS = 0.6, 0.95  # A row is this near to the one that it was round
 _SAMPLED, _ROWS_AT_ONCE = 256, 2048
 
 
-class Layout(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Layout:
     """Takes the model's tensor to the file's."""
 
+    rows: torch.Tensor | slice
     slabs: int = 1
     of_columns: bool = False
     to_columns: bool = False
-    rows: torch.Tensor | slice = slice(None)
 
     def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
         picked = in_slabs(tensor, self.slabs, self.of_columns)[:, self.rows]
@@ -51,9 +52,9 @@ def layouts_of(values: torch.Tensor, source: torch.Tensor, in_order: bool) -> It
         count, spare = found.shape[1], pool.shape[1] - found.shape[1]
         runs = [slice(start, start + count) for start in dict.fromkeys((0, spare))]
         if rows := next((run for run in runs if is_near(found, pool[:, run])), None):
-            yield Layout(slabs, of_columns, to_columns, rows)
+            yield Layout(rows, slabs, of_columns, to_columns)
         elif not in_order and is_near(found, pool[:, (nearest := _nearest_rows(found, pool))]):
-            yield Layout(slabs, of_columns, to_columns, nearest)
+            yield Layout(nearest, slabs, of_columns, to_columns)
 
 
 def _sample(slabs: torch.Tensor) -> torch.Tensor:

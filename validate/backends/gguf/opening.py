@@ -28,7 +28,7 @@ from zoo.validate.backends.gguf.runtime import GgufFile, LlamaRuntime, Use
 from zoo.validate.core.findings import Fault, Gap
 from zoo.validate.core.metrics import module_of
 from zoo.validate.core.reference import Reference
-from zoo.validate.core.stored import Weight, decoded, stored_in
+from zoo.validate.core.stored import Weight, declares_compensation, decoded, made_from, stored_in
 from zoo.validate.core.subject import Request, Subject
 from zoo.validate.policy.allowances import FEW_BITS
 from zoo.validate.weights.comparison import tied_copies
@@ -85,7 +85,7 @@ def _of_checkpoint(reference: Subject, checkpoint: Checkpoint, request: Request,
             runtime.longest_text = length
     own_name = next(name for name, held in module.named_parameters() if held is table.weight)
     again = [decoded(name, checkpoint[name], own_name) for name in file.copies]
-    checks = (
+    checks: tuple[Any, ...] = (
         partial(gguf_settings.check, module.config, file),
         partial(gguf_tokenizer.check, reference.model.record, file, task.name != "embed"),
         *subject.checks,
@@ -135,7 +135,10 @@ def _paired(reference: Subject, tensors: Checkpoint, runtime: LlamaRuntime, sett
     stored = tuple(
         replace(one, counterpart=forms[one.name].origin.name) if one.name in forms else one for one in stored
     )
-    return _with_few_bits(Subject(runtime, standard.weights, stored, forms=forms))
+    subject = Subject(runtime, standard.weights, stored, forms=forms)
+    return _with_few_bits(
+        replace(subject, declares_compensation=declares_compensation(tensors), made_from=made_from(tensors))
+    )
 
 
 def _among_the_keys(reference: Reference, file: GgufFile) -> Iterator[Weight]:
@@ -152,8 +155,7 @@ def _in_torch(reference: Subject, checkpoint: Checkpoint, request: Request) -> S
 
 
 def _with_few_bits(subject: Subject) -> Subject:
-    """Searching for each block's scale is a part of those formats."""
-    return replace(subject, declares_compensation=any(one.encoding.bits < FEW_BITS for one in subject.stored or ()))
+    return replace(subject, searches_scales=any(one.encoding.bits < FEW_BITS for one in subject.stored or ()))
 
 
 def _has_exact_gelu(model: Model) -> bool:

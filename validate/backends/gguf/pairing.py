@@ -62,7 +62,7 @@ class Pairing:
         if self.rotary_heads and re.search(r"\.attn_[qk]\.", weight.name):
             for name in (name for name in named if self.weights[name].shape == weight.values.shape):
                 rows = torch.arange(len(weight.values)).view(-1, 2, self.rotary_heads // 2).mT.flatten()
-                return [Part(self._origin(name), Layout(rows=rows))]
+                return [Part(self._origin(name), Layout(rows))]
         return self._among(weight, named)
 
     def _by_value(self, weight: Weight) -> list[Part]:

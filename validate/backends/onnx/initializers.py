@@ -1,9 +1,9 @@
 """The tensors that a graph's nodes use, and which of them are whose biases."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import onnx
 from onnx import numpy_helper
@@ -15,7 +15,7 @@ from zoo.errors import BadInput
 from zoo.models.onnx.graph import read_graph
 from zoo.validate.backends.onnx.structure import HALVES, nodes_of, used_names
 from zoo.validate.core.findings import Gap
-from zoo.validate.core.stored import Weight, declares_compensation, decoded
+from zoo.validate.core.stored import Weight, declares_compensation, decoded, made_from
 
 _MATRIX_AND_BIAS = {"Conv": (1, 2), "ConvTranspose": (1, 2), "Gemm": (1, 2), "QLinearConv": (3, 8), "QGemm": (3, 6)}
 _MATRIX_AND_BIAS |= {f"{kind}Normalization": (1, 2) for kind in ("Layer", "Instance", "Batch", "Group")}
@@ -27,6 +27,7 @@ class Initializers(NamedTuple):
     weights: tuple[Weight, ...]
     gap: Gap
     declares_compensation: bool = False
+    made_from: Mapping[str, Any] = {}
 
 
 def weights_of(path: Path, counterparts: Callable[[Iterable[str]], dict[str, str]]) -> Initializers:
@@ -44,7 +45,7 @@ def weights_of(path: Path, counterparts: Callable[[Iterable[str]], dict[str, str
             taken = {weight.name for weight in held}
             unused = Gap.of(_KIND, [name for name in file if name not in taken], "no node uses them", applies=False)
             held += [weight for weight in _narrow_numbers(model) if weight.name not in taken]
-            return Initializers(tuple(held), unused, declares_compensation(file))
+            return Initializers(tuple(held), unused, declares_compensation(file), made_from(file))
     except BadInput as error:
         return Initializers((), Gap.whole(_KIND, str(error).replace(str(path), path.name)))
 

@@ -72,5 +72,6 @@ def _with_weights(subject: Subject, graphs: Sequence[OnnxRuntime], reference: Su
         )
         declared = subject.declares_compensation or found.declares_compensation
         subject = replace(subject, stored=(*(subject.stored or ()), *named), declares_compensation=declared)
+        subject = replace(subject, made_from={**subject.made_from, **found.made_from})
         subject = subject.with_findings(found.gap)
     return subject

@@ -16,7 +16,7 @@ from zoo.validate.backends.module.state import starting_weights
 from zoo.validate.backends.weights.joined import with_encodings
 from zoo.validate.core.findings import Finding, Gap, Note
 from zoo.validate.core.runtime import widened
-from zoo.validate.core.stored import EXTRA_STATE, Weight, declares_compensation, stored_in
+from zoo.validate.core.stored import EXTRA_STATE, Weight, declares_compensation, made_from, stored_in
 from zoo.validate.core.subject import Request, Source, Subject
 
 RUNS_IN_FLOAT64 = False
@@ -51,7 +51,8 @@ def of_checkpoint(reference: Subject, checkpoint: Checkpoint, request: Request) 
         Checkpoint({name: one for name, one in weights.entries.items() if name.endswith(EXTRA_STATE)})
     )
     subject = Subject(runtime_for(model.module, request), start, stored, extra_state=state)
-    return replace(subject, declares_compensation=declares_compensation(checkpoint)).with_findings(*found)
+    subject = replace(subject, declares_compensation=declares_compensation(checkpoint), made_from=made_from(checkpoint))
+    return subject.with_findings(*found)
 
 
 def stored_of(weights: Checkpoint, reference: Subject) -> tuple[Weight, ...]:

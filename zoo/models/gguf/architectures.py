@@ -57,7 +57,8 @@ def _more_of_gemma(config: Config) -> Config:
 
 def _of_experts(config: Config) -> Config:
     counts = {"expert_count": config["num_local_experts"], "expert_used_count": config["num_experts_per_tok"]}
-    return counts | {"expert_feed_forward_length": config[key] for key in ["moe_intermediate_size"] if key in config}
+    width = config.get("moe_intermediate_size")
+    return counts | ({"expert_feed_forward_length": width} if width else {})
 
 
 _ATTENTION = {

@@ -75,10 +75,10 @@ class Engine:
         self, tokens: np.ndarray, positions: np.ndarray, texts: np.ndarray
     ) -> tuple[np.ndarray, dict[int, np.ndarray]]:
         """And each token's experts, by block. `texts` says, in order, to which text in the cache each belongs."""
-        return self._call("decode", tokens, positions, texts)  # type: ignore[no-any-return]
+        return self._call("decode", tokens, positions, texts)
 
     def embedding(self, tokens: np.ndarray, is_pooled: bool) -> np.ndarray | None:
-        return self._call("embed", tokens, is_pooled)  # type: ignore[no-any-return]
+        return self._call("embed", tokens, is_pooled)
 
     def inner_values(self, size: int, work: Callable[[], object]) -> list[np.ndarray]:
         """Each that has this many elements, flat."""

@@ -26,7 +26,7 @@ class Node(ctypes.Structure):
         """Not a copy."""
         shape, strides = tuple(self.ne)[::-1], tuple(self.nb)[::-1]
         span = 4 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-        memory = (ctypes.c_char * max(span, 0)).from_address(self.data)
+        memory: Any = (ctypes.c_char * max(span, 0)).from_address(self.data)
         return np.ndarray(shape, {FLOAT32: np.float32, _INT32: np.int32}[self.type], memory, 0, strides)
 
 

@@ -24,7 +24,8 @@ class Worker:
         ggml.ggml_get_name.restype, ggml.ggml_op_desc.restype = ctypes.c_void_p, ctypes.c_char_p
         ggml.ggml_get_name.argtypes = ggml.ggml_op_desc.argtypes = [ctypes.c_void_p]
         self.callback = library.ggml_backend_sched_eval_callback(self._at_node)
-        self.context, self.room, self.pooling = None, (0, 0), None
+        self.context, self.room = None, (0, 0)
+        self.pooling: int | None = None
         self.watched_size, self.seen = 0, list[np.ndarray]()
         self.routes: dict[int, list[np.ndarray]] = defaultdict(list)
         self.gelu: Gelu | None = None
@@ -73,6 +74,7 @@ class Worker:
             wanted.n_ubatch = wanted.n_batch  # An encoder takes its text whole.
         if self.exact:
             wanted.type_k = wanted.type_v = FLOAT32
+        if self.exact or self.llama.llama_model_has_encoder(self.model):  # T5 can't use it, and would abort.
             wanted.flash_attn_type = self.llama.LLAMA_FLASH_ATTN_TYPE_DISABLED
         self.context = self.llama.llama_init_from_model(self.model, wanted)
         if not self.context:

@@ -39,7 +39,7 @@ def options_used(asked: ConvertOptions, has_model: bool) -> Iterator[str]:
 def convert(origin: Origin, dest: Path, asked: ConvertOptions, result: Conversion) -> None:
     accelerators.resolve(asked.device)
     source, kind = origin.weights.paths[0], rounding.kind_of(asked)
-    judge = Judge(table.open_reference(source, Request()), asked, result)
+    judge = Judge(table.open_reference(source, Request()), asked, result, origin.base)
     task, runtime = judge.task, judge.reference.runtime
     assert isinstance(runtime, OnnxRuntime)
     if runtime.stored_type or (runtime.arithmetic == "int8" and kind == "float16"):

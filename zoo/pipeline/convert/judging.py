@@ -14,6 +14,7 @@ from zoo.options import BatchOptions, ConvertOptions
 from zoo.options.convert import INT8_MODES
 from zoo.pipeline.convert.result import Conversion, Quality
 from zoo.pipeline.convert.sensitivity import most_sensitive
+from zoo.pipeline.validate.bases import base_of
 from zoo.pipeline.validate.cases import task_for, unused_floors
 from zoo.progress import progress
 from zoo.tasks.base import Samples
@@ -33,11 +34,17 @@ class Judge:
     report: Report  # the latest
 
     def __init__(
-        self, model: Model | Subject, asked: ConvertOptions, result: Conversion, batch: BatchOptions | None = None
+        self,
+        model: Model | Subject,
+        asked: ConvertOptions,
+        result: Conversion,
+        base: str | None,
+        batch: BatchOptions | None = None,
     ) -> None:
         self.asked, self.result = asked, result
         self.reference = model if isinstance(model, Subject) else of_model(model, Request())
         self.task = task_for(self.reference, batch or asked)
+        self.base = base_of(base, self.reference, has_to_show=False) if base else None
 
     def approve(
         self, path: Path, batches: Sequence[Batch], rounding: str | None = None, samples: Samples | None = None
@@ -67,6 +74,7 @@ class Judge:
         """Batches after the first are for the outputs alone."""
         plan = Plan(stages, rounding=rounding)
         case = Case(self.task, self.reference.standard, candidate, batches[0], plan, self.asked.seed, samples)
+        case = replace(case, base=self.base if rounding else None)
         with _discarding():
             self.report, *_ = reports = [self._judged(case if one is case.batch else case.on(one)) for one in batches]
         for option in given(self.asked, *unused_floors(self.report)):
@@ -112,7 +120,7 @@ def _discarding() -> Iterator[None]:
 
 def _in_words(reports: Sequence[Report], batches: Sequence[Batch]) -> list[str]:
     """Each check at its worst."""
-    rows = [row for report in reports for row in report.checks if row.compared and row.name not in limits.FLOORS]
+    rows = [row for report in reports for row in report.checks if row.compared and not row.unit]
     worst = {row.name: row for row in (*rows, *sorted(rows, key=lambda row: row.error or 0.0))}
     ran = [row for row in worst.values() if row.name.endswith(("outputs", *limits.GENERATION))]
     same = [row.name for row in worst.values() if row.stage == "weights"]

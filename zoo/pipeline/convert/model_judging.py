@@ -48,6 +48,7 @@ def approve_model(
     open_streamed: Callable[[Path, Subject], Subject],
     asked: ConvertOptions,
     result: Conversion,
+    base: str | None,
     rounding: str | None = None,
     texts: Texts | None = None,
     window: int | None = None,
@@ -56,7 +57,7 @@ def approve_model(
     """`window` is the longest text that the file takes. The source's `stored_types` lose nothing."""
     shape = (window,) if window and window <= WINDOW else None
     options = replace(asked.batch_options, data=None, inputs=None, input_shape=shape, task=None)
-    judge = Judge(source, replace(asked, device="cpu"), result, options)
+    judge = Judge(source, replace(asked, device="cpu"), result, base, options)
     reference, task, samples = judge.reference.standard, judge.task, None
     reference.float_types |= set(stored_types or ())
     fits = _fits(source)

@@ -33,6 +33,13 @@ class Origin:
     module: "nn.Module | None" = None  # the caller's own, where that is the source
     as_saved: bool = False  # The names are those of the model's own file, which need not be the module's.
     adapter: Path | None = None  # the folder of the adapter that was merged
+    base: str | None = None  # that the weights were fine-tuned from
+
+    def note_weights(self, module: "nn.Module") -> None:
+        """For a quantizer that moves values, after which they no longer show whose they are."""
+        from zoo.models.sketches import sketches_of
+
+        self.provenance.weights = sketches_of(dict(module.named_parameters()))
 
 
 def open_origin(
@@ -40,8 +47,6 @@ def open_origin(
 ) -> Origin:
     """Where there is a model, the weights have its module's names."""
     if file is None:
-        if asked.base:
-            raise BadInput("--base is for a SOURCE that is a LoRA adapter, and this is a model.")
         return _of_model(str(model), asked, opened)
     if asked.random_weights:
         raise BadInput("the file and --random-weights both choose the weights: give one of them.")

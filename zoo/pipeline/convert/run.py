@@ -21,6 +21,7 @@ from zoo.pipeline.convert.origin import Origin, in_float32, of_module, open_orig
 from zoo.pipeline.convert.result import Conversion
 from zoo.pipeline.convert.targets import TARGETS, Target
 from zoo.pipeline.read_files import read_files
+from zoo.validate.core.report import NOT_OBSERVED
 
 if TYPE_CHECKING:
     from torch import nn
@@ -34,6 +35,10 @@ def convert_checkpoint(source: "Source | nn.Module", dest: Source, asked: Conver
     """
     path = Path(dest).expanduser()
     result = Conversion(table.output_format(dest, asked.to))
+    base, is_a_merge = asked.base, bool(asked.base) and _is_an_adapter(asked.checkpoint or source)
+    if base and not is_a_merge and not (asked.quantize or asked.dtype):
+        raise BadInput("--base is for a SOURCE that is a LoRA adapter, or a fine-tune that is to be rounded.")
+    asked = asked if is_a_merge else replace(asked, base=None)
     is_named = result.format == table.ONNX and not (asked.model or asked.base)
     graph = graph_of(source, asked) if is_named else None
     source = graph or source
@@ -47,7 +52,11 @@ def convert_checkpoint(source: "Source | nn.Module", dest: Source, asked: Conver
             result.mapping, result.notes = origin.mapping, origin.notes
             result.skipped, result.warnings = origin.weights.skipped, origin.weights.warnings
             result.source_bytes = sum(tensor.stored_bytes for tensor in set(origin.weights.values()))
+            origin.base = base
             target.writer.convert(origin, path, asked, result)
+            if base and not (result.quality and result.quality.figures) and (asked.quantize or not is_a_merge):
+                why = "nothing ran the result. `zoo validate MODEL --base BASE --candidate DEST` measures its share"
+                result.unchecked.append({"what": "the fine-tune", "why": why, "kind": NOT_OBSERVED})
     except OSError as error:
         raise from_os_error(error) from error
     return result
@@ -69,8 +78,8 @@ def _open(
         target.is_traced or target.has_config or (asked.quantize == "int8-dynamic" and not target.is_of_a_graph)
     )
     model, file = _model_and_file(source, asked, needs_model)
-    if needs_model and model is None and not asked.base:
-        _refuse_an_adapter(source)
+    if needs_model and model is None and not asked.base and _is_an_adapter(source):
+        raise BadInput("the source is only a LoRA adapter. Say which model to merge it into: add --base MODEL.")
     if needs_model and model is None and asked.base and not target.has_config:
         model = asked.base if sources.is_model(asked.base) else sources.model_in(asked.base)
     target.refuse_unused(asked, has_model=model is not None)
@@ -93,12 +102,11 @@ def _model_and_file(source: Source, asked: ConvertOptions, needs_model: bool) ->
     return (model, asked.checkpoint) if model else (asked.model, source)
 
 
-def _refuse_an_adapter(source: Source) -> None:
-    found = False
-    with suppress(BadInput), open_source(sources.local_path(source)) as weights:
-        found = is_adapter(weights)
-    if found:
-        raise BadInput("the source is only a LoRA adapter. Say which model to merge it into: add --base MODEL.")
+def _is_an_adapter(source: "Source | nn.Module") -> bool:
+    if isinstance(source, str | os.PathLike) and not sources.is_model(source):
+        with suppress(BadInput), open_source(sources.local_path(source)) as weights:
+            return is_adapter(weights)
+    return False
 
 
 def _check_destination(dest: Path, asked: ConvertOptions, format: str, read: Iterable[Path]) -> None:

@@ -61,6 +61,7 @@ def convert(origin: Origin, dest: Path, asked: ConvertOptions, result: Conversio
 
             parts, texts, calibrated_on = in_compressed_tensors(replace(parts, config=config), model, asked, result)
             config = parts.config
+            origin.note_weights(model().module)
         shard_size = int(asked.shard_size) if asked.shard_size else None
         first, *_ = writing.save(
             parts.weights, staged / model_files.WEIGHTS, "safetensors", origin.provenance, shard_size=shard_size
@@ -118,7 +119,9 @@ def _approve(
             raise
         return result.was_not_run(f"transformers can't load the source: {error}")  # A cast needs no model.
     opener, stored = partial(streamed.of_folder, bool(asked.quantize)), model_config.float_types(origin.weights)
-    approve_model(staged, model, opener, asked, result, _rounding(origin, asked), texts, stored_types=stored)
+    approve_model(
+        staged, model, opener, asked, result, origin.base, _rounding(origin, asked), texts, stored_types=stored
+    )
 
 
 def _typed(weights: Checkpoint, asked: ConvertOptions) -> Checkpoint:

@@ -73,6 +73,7 @@ def convert(origin: Origin, dest: Path, asked: ConvertOptions, result: Conversio
         files.pop(model_files.MODULES, None)  # The file is the language model, without sentence-transformers' steps.
         model = cache(partial(source_model, origin, parts, scratch))
         if recipe.calibrates:
+            origin.note_weights(model().module)
             types |= heads.type_for_outliers(LanguageModel(model().module), types, texts.test[:1], result.notes)
             blocks = {name: BLOCK_TYPES[kind] for name, kind in types.items() if kind in BLOCK_TYPES}
             rounded, calibrated_on = calibration.calibrated(model().module, settings, source, blocks, texts, asked)
@@ -91,7 +92,9 @@ def convert(origin: Origin, dest: Path, asked: ConvertOptions, result: Conversio
         del tensors, rounded  # The judge needs the room.
         streamed = partial(opening.of_file, request=Request(allowed=(opening.LLAMA_CPP,)), is_streamed=True)
         try:
-            approve_model(staged, model(), streamed, asked, result, recipe.rounding, texts, settings.window)
+            approve_model(
+                staged, model(), streamed, asked, result, origin.base, recipe.rounding, texts, settings.window
+            )
         except CheckFailed as error:
             if recipe.file_type != "MOSTLY_F16":
                 raise
@@ -125,8 +128,8 @@ def _report_the_rest(parts: Parts, source: Renamed, settings: Settings, result: 
         result.notes.append("the config ties the head to the token table, but the weights have a head of their own")
     if settings.rotary and rotary.LONG in settings.rotary.slowdowns:
         result.notes.append(
-            f"llama.cpp takes the long rotary factors once its context is over {settings.rotary.original_length} tokens, "
-            "and the model only once the text is"
+            f"llama.cpp takes the long rotary factors once its context is over {settings.rotary.original_length} "
+            "tokens, and the model only once the text is"
         )
     if "auto_map" in parts.config:
         result.notes.append(f"the repo's own code is not used: this is {settings.architecture.model_class}")

@@ -35,12 +35,14 @@ def convert(origin: Origin, dest: Path, asked: ConvertOptions, result: Conversio
     if asked.strip_prefix and not origin.weights.paths:
         raise BadInput("--strip-prefix is for the names in a file of weights.")
     accelerators.resolve(asked.device)
-    judge = Judge(origin.model(), asked, result)
+    judge = Judge(origin.model(), asked, result, origin.base)
     task, is_folder = judge.task, result.format == FOLDER
     graphs.check_options(task, asked, is_folder)
     kind = rounding.kind_of(asked)
     if asked.quantize == INT4:
         plan = GraphPlan(task, asked)
+    if asked.quantize in (INT4, "int8-static"):
+        origin.note_weights(task.module)
     test = None
     if kind:
         calibration, test = rounding.samples_for(task, asked, calibrates=asked.quantize == "int8-static")

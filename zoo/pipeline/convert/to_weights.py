@@ -68,7 +68,7 @@ def _approve(origin: Origin, asked: ConvertOptions, result: Conversion, staged: 
         from zoo.pipeline.convert.judging import Judge
         from zoo.tasks.datasets import calibration_and_test
 
-        judge = Judge(origin.model(), asked, result)
+        judge = Judge(origin.model(), asked, result, origin.base)
         task = judge.task
         test = calibration_and_test(task, asked.batch_options, calibrates=False)[1]
         batch = task.default_batch(task.batch_size, asked.seed) if task.generates else None

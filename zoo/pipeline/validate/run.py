@@ -13,7 +13,7 @@ from zoo.flags import takes
 from zoo.models import sources
 from zoo.models.matching import Mismatch
 from zoo.options import FLOORS, ValidateOptions
-from zoo.pipeline.validate import cases, memory, reproducing, saving, subjects, tolerances
+from zoo.pipeline.validate import adapters, bases, cases, memory, reproducing, saving, subjects, tolerances
 from zoo.pipeline.validate.heading import heading_of
 from zoo.validate.backends import table
 from zoo.validate.backends.saved import file as saved_runs
@@ -53,13 +53,28 @@ def assert_same_model(model: str | nn.Module, asked: ValidateOptions) -> Report:
 def _validate(model: str | nn.Module, asked: ValidateOptions) -> Report:
     OptimizerSpec.parse(asked.optimizer)
     policy = Policy(floors=asked.floors, allowed=asked.allow, strict=asked.strict)
-    with minding_the_machine(), _sparing_the_model(), torch.inference_mode(False):
+    with minding_the_machine(), _sparing_the_model(), torch.inference_mode(False), ExitStack() as held:
         saving.check_destination(asked)
-        if asked.run:
-            return _of_a_saved_run(model, asked, policy)
-        report, why = accelerators.first_that_works(
-            asked.device, lambda on: _here(model, replace(asked, device=on), policy)
+        if not (adapter := adapters.config_of(model)):
+            return _of_a_model(model, asked, policy)
+        report = _of_a_model(*adapters.merged(adapter, asked, held), policy)
+        return replace(
+            report, model=sources.label(adapter.parent), weights="the adapter's, merged with its base's in float32"
         )
+
+
+def _of_a_model(model: str | nn.Module, asked: ValidateOptions, policy: Policy) -> Report:
+    if asked.server is not None:
+        from zoo.pipeline.validate.served import validate_server
+
+        return validate_server(model, asked, policy)
+    if asked.candidate is None:
+        asked.refuse(("base",), "it is for a --candidate or a --server, or for a MODEL that is an adapter")
+    if asked.run:
+        return _of_a_saved_run(model, asked, policy)
+    report, why = accelerators.first_that_works(
+        asked.device, lambda on: _here(model, replace(asked, device=on), policy)
+    )
     if asked.device == "auto" and report.device == "cpu" and report.environment:
         report.why_on_the_cpu = why or "this kind of candidate runs only there"
     return report
@@ -88,6 +103,7 @@ def _here(model: str | nn.Module, asked: ValidateOptions, policy: Policy) -> Rep
         held.callback(candidate.close)
         case = cases.case_of(reference, candidate, asked, held)
         held.enter_context(closing(case.candidate))
+        case = case if asked.base is None else replace(case, base=bases.base_of(asked.base, reference))
         memory.before_running(case, asked)
         reproducing.check(case, asked)
         if asked.record:

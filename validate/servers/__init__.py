@@ -1,0 +1,1 @@
+"""A server with OpenAI's protocol as the candidate. It writes, and the reference scores what it wrote."""
