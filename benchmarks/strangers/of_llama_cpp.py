@@ -41,8 +41,8 @@ _AS_PUBLISHED = {
     | {"scale_decoder_outputs": False},
     "FalconForCausalLM": {"multi_query": False, "new_decoder_architecture": True, "num_kv_heads": 2}
     | {"ffn_hidden_size": 256},
-    "MambaForCausalLM": {"intermediate_size": 128},
-    "FalconMambaForCausalLM": {"intermediate_size": 128},
+    "MambaForCausalLM": {"intermediate_size": 128, "time_step_rank": 32},
+    "FalconMambaForCausalLM": {"intermediate_size": 128, "time_step_rank": 32, "mixer_rms_eps": 1e-5},
     "Mamba2ForCausalLM": {"num_heads": 8},
     "BambaForCausalLM": {"attn_layer_indices": [1]},
     "FalconH1ForCausalLM": {"mamba_d_ssm": 128, "mlp_multipliers": [0.5, 0.7], "key_multiplier": 0.4}
@@ -73,7 +73,10 @@ def save(name, folder, seed=0, **changes):
     settings = shrunk(kind.config_class().to_dict(), True) | _ALL
     is_latent = settings.get("kv_lora_rank")
     settings |= {key: value for key, value in _WHERE_KNOWN.items() if settings.get(key) is not None}
-    settings |= {"num_key_value_heads": 4, "head_dim": 8, "qk_head_dim": 16} if is_latent else {}
+    settings |= {"num_key_value_heads": 4, "head_dim": 8, "qk_head_dim": 40} if is_latent else {}
+    settings |= (
+        dict.fromkeys(("qk_nope_head_dim", "v_head_dim", "kv_lora_rank", "q_lora_rank"), 32) if is_latent else {}
+    )
     if "sliding_attention" in (settings.get("layer_types") or ()):
         settings |= _WINDOW
     config = kind.config_class.from_dict(settings | _AS_PUBLISHED.get(name, {}) | changes)

@@ -8,6 +8,7 @@ from zoo.converters.quantize import rounding
 from zoo.converters.quantize.grids import Grid, Scales
 
 _MOST_STEPS, _MOST_ROW_STEPS = 2.5, 0.7  # that a refit moves a weight, and a row in the root mean square
+_MOST_TREND = 0.3  # steps by which it scales the largest weight of a row or a column
 
 
 class Moments:
@@ -52,6 +53,11 @@ def kept_near(fitted: torch.Tensor, weights: torch.Tensor, grid: Grid) -> torch.
         / (grid.largest - grid.smallest)
     )
     moved = ((fitted - weights) / steps).nan_to_num_(0, 0, 0).clamp_(-_MOST_STEPS, _MOST_STEPS)
+    along = (weights / steps).nan_to_num_(0, 0, 0)
+    for axis in (0, 1):  # From noisy inputs a regression shrinks its weights, and so would a wrong scale.
+        slopes = ((moved * along).sum(axis, keepdim=True) / along.square().sum(axis, keepdim=True)).nan_to_num_(0, 0, 0)
+        most = _MOST_TREND / along.abs().amax(axis, keepdim=True)
+        moved -= (slopes - slopes.clamp(-most, most)) * along
     return weights + moved * steps * (_MOST_ROW_STEPS / moved.square().mean(1, keepdim=True).sqrt()).clamp(max=1)
 
 

@@ -148,6 +148,7 @@ class Runtime(ABC):
     replicas = 1
     channels_last = False
     can_repeat = True
+    repeats_when_nudged = False  # even if it can't otherwise
     takes_probes = takes_other_shapes = takes_any_batch_size = True
     sees_layouts = shows_dropout = False
     has_one_mode = False  # It does not switch between training and inference.

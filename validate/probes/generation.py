@@ -194,7 +194,7 @@ def _in_one_pass(trial: Trial, batch: Batch, where: str) -> Seen:
     watch = trial.runtime.watch(setup) if _has_routers(trial) else None
     run = watch.observation if watch else trial.runtime.run(setup)
     name = trial.paired(trial.run, trial.reference).own_names[next(iter(trial.reference.outputs))]
-    return Seen(batch, run.outputs[name], where, [made for replica in run.decisions for made in replica])
+    return Seen(batch, run.outputs[name], where, [made for replica in run.decisions for made in replica], True)
 
 
 def _text(trial: Trial, tokens: torch.Tensor, mask: torch.Tensor) -> Batch:

@@ -13,7 +13,7 @@ from zoo.validate.core import metrics
 from zoo.validate.core.decisions import ANY, Decision
 from zoo.validate.core.findings import Measurement
 from zoo.validate.core.rankings import TOP_K
-from zoo.validate.core.runtime import Observation, Runtime, Setup, Watch
+from zoo.validate.core.runtime import Observation, Runtime, Setup, Tensors, Watch
 from zoo.validate.measure.trial import Trial
 from zoo.validate.probes import running
 
@@ -25,6 +25,7 @@ class Seen(NamedTuple):
     logits: torch.Tensor
     where: str
     routes: Sequence[Decision] = ()  # its routers' choices, as they would be in one pass
+    is_one_pass: bool = False  # The candidate can give them again from that batch.
 
 
 def measured(trial: Trial, name: str, observed: Sequence[Seen]) -> Measurement:
@@ -57,8 +58,9 @@ class _Given(Runtime):
 
     can_repeat = False
 
-    def __init__(self, candidate: Runtime, observation: Observation) -> None:
+    def __init__(self, candidate: Runtime, observation: Observation, is_one_pass: bool) -> None:
         super().__init__()
+        self.repeats_when_nudged = is_one_pass
         self.candidate, self.observation = candidate, observation
         self.device, self.precision, self.stored_type = candidate.device, candidate.precision, candidate.stored_type
 
@@ -68,6 +70,9 @@ class _Given(Runtime):
 
     def run(self, setup: Setup) -> Observation:
         return self.observation
+
+    def nudged(self, setup: Setup, tensors: Tensors) -> Observation:
+        return self.candidate.nudged(setup, tensors)
 
     def watch(self, setup: Setup, layers: Collection[str] = ()) -> Watch:
         return Watch(self.observation, judged=[])
@@ -83,6 +88,6 @@ def _unpadded(route: Decision, seen: Seen) -> Decision:
 def _on(trial: Trial, seen: Seen) -> Trial:
     name, case = next(iter(trial.reference.outputs)), trial.case
     routes = [_unpadded(one, seen) for one in seen.routes]
-    given = _Given(trial.runtime, Observation({name: seen.logits}, decisions=[routes]))
+    given = _Given(trial.runtime, Observation({name: seen.logits}, decisions=[routes]), seen.is_one_pass)
     case = replace(case, plan=replace(case.plan, outputs=(name,)))
     return replace(trial, case=case, runtime=given, setup=replace(trial.setup, batch=seen.batch))

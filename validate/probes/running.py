@@ -60,7 +60,8 @@ def measured(
         if evidence is Evidence.ROUNDING and case.meaning.rounding_error and other.runtime.can_repeat:
             on_its_batch = Effects(replace(case, batch=other.setup.batch)).of_rounding(case.meaning.decoded)
             return max(on_its_batch, case.meaning.rounding_error)
-        source = other if other.runtime.can_repeat or evidence is not Evidence.CONSTANTS else trial
+        can_run = other.runtime.can_repeat or other.runtime.repeats_when_nudged
+        source = other if can_run or evidence is not Evidence.CONSTANTS else trial
         given = source.evidence(kind)[evidence]
         return given() if callable(given) else given
 

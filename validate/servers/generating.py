@@ -29,7 +29,7 @@ from zoo.validate.servers.scoring import Scored, Scorer, Variant
 from zoo.validate.servers.tokens import Vocabulary
 
 _CHATS, _AT_ONCE, _WRITTEN, _FEWEST = 3, 4, 48, 24
-_LONGEST, _SHORTEST, _MOST_WORK = 4200, 64, 6e11  # tokens, and weights times tokens
+_LONGEST, _SHORTEST, _MOST_WORK = 4200, 64, 3e11  # tokens, and weights times tokens
 _MEANINGS = {
     LONG: "it is right on short prompts. Look at its rotary scaling, sliding window and cache",
     REPEATED: "it is right on a prompt that is new. Look at its prefix cache",

@@ -60,7 +60,10 @@ def _runs(match: Match, values: torch.Tensor) -> torch.Tensor | None:
 
 def _sharing(match: Match) -> tuple[int | None, int]:
     """The axis along which the most values share a scale, and how many do. With None they run through the axes."""
-    block, shape = getattr(match.weight.encoding, "block", 1), match.weight.values.shape
+    encoding, shape = match.weight.encoding, tuple(match.weight.values.shape)
+    block = getattr(encoding, "block", shape)
+    if (axis := getattr(encoding, "axis", None)) is not None:  # Each index of that axis has a scale.
+        block = tuple(1 if at == axis % len(shape) else size for at, size in enumerate(shape))
     if isinstance(block, int):
         return None, block
     block = tuple(map(min, (1,) * (len(shape) - len(block)) + block, shape))
