@@ -52,7 +52,15 @@ def of_a_server(found: Divergence, max_kl: float | None) -> tuple[Check, Figure]
     figure = replace(figure, limit=derived)
     source = "derived" if max_kl is None else "ceiling"
     row = Check(
-        "inference", figure.name, PASSED, f"{found.tokens} tokens", figure.value, derived, source, "nats", found.tokens
+        "inference",
+        figure.name,
+        PASSED,
+        f"the mean of {found.tokens} tokens",
+        figure.value,
+        derived,
+        source,
+        "nats",
+        found.tokens,
     )
     if not figure.passed:
         row.status, row.reason = FAILED, found.hint or None

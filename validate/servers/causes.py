@@ -27,7 +27,7 @@ def cause_of(
 
     def distances(variant: Variant) -> tuple[float, float]:
         """Of the server from it, and of it from the model."""
-        runs = [(text, scorer.under(variant, text)) for text in texts]
+        runs = list(zip(texts, scorer.under(variant, texts), strict=True))
         return _mean([text.kl(exact=run) for text, run in runs]), _mean([text.kl(found=run) for text, run in runs])
 
     rotations = [(distances(one)[0], base) for base, one in variants.other_rotations(scorer.reference.weights)]

@@ -4,8 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -30,6 +29,7 @@ from zoo.validate.servers.tokens import Vocabulary
 
 _CHATS, _AT_ONCE, _WRITTEN, _FEWEST = 3, 4, 48, 24
 _LONGEST, _SHORTEST, _MOST_WORK = 4200, 64, 3e11  # tokens, and weights times tokens
+_BOS = "likely, its first token, BOS, is doubled or missing"
 _MEANINGS = {
     LONG: "it is right on short prompts. Look at its rotary scaling, sliding window and cache",
     REPEATED: "it is right on a prompt that is new. Look at its prefix cache",
@@ -52,7 +52,6 @@ class Examination:
         self.scorer = Scorer(self.reference, self.task.module, Vocabulary(self.prompts.tokenizer))
         self.config = self.task.config.get_text_config()
         self.context = most_positions(self.config) or _LONGEST + 4 * _WRITTEN
-        self._honest = cache(self._honest_kl)
 
     def findings(self) -> Iterator[Finding]:
         chats, dialogues = self._ask(self.prompts.chats(_CHATS)), self._ask(self.prompts.dialogues(), may_refuse=True)
@@ -64,7 +63,7 @@ class Examination:
         whole = self._divergence(KL, short) if _count(short) else None
         if not (whole and is_read_alike and self.passes(whole)):
             why = self._cause(short) if is_read_alike else "its prompt is another than the model's"
-            yield from [self._divergence(KL, short, why)] if whole else []
+            yield from [replace(whole, hint=why)] if whole else []
             yield from self._of_the_fine_tune(short)
             yield from (Gap.of_check("inference", name, "the short chats fail already") for name in _MEANINGS)
             return
@@ -105,18 +104,23 @@ class Examination:
         return {}
 
     def _of_the_tokens(self, chats: list[Scored], dialogues: list[Scored], hard: list[Scored]) -> Iterator[Finding]:
-        """A template adds the same to each chat of one form, and a tokenizer does not."""
+        """Where the server is right about a chat as plain text, its tokenizer is not to blame."""
         if any(text.written.is_foreign for text in (*chats, *dialogues)):
             yield Fault("inference", "tokenizer", "the server writes tokens that the model does not have")
         if not all(text.prompt_tokens for text in chats):
             yield Gap.whole("the server's prompts", "it does not count their tokens, so only the KL can show them")
             return
-        plain = {text.extra_tokens for text in (*chats, *hard)}
-        cutting = max(plain, key=abs) if len(plain) > 1 or not self.prompts.template else 0
-        yield Measurement("inference", "tokenizer", {"prompt": fault(_longer(cutting))}, hint="it cuts text otherwise")
+        worst = max((*chats, *dialogues, *hard), key=lambda text: abs(text.extra_tokens))
+        cutting = worst.extra_tokens
+        if cutting and self.prompts.template:
+            cutting *= not any(text.extra_tokens for text in (*chats, *dialogues))
+            with suppress(BadInput):
+                cutting = self._ask([self.prompts.as_plain_text(worst.prompt)], 1)[0].extra_tokens
+        hint = _BOS if abs(cutting) == 1 else "it cuts text otherwise"
+        yield Measurement("inference", "tokenizer", {"prompt": fault(_longer(cutting))}, hint=hint)
         if self.prompts.template and not cutting:
-            extra = max((text.extra_tokens for text in (*chats, *dialogues)), key=abs)
-            hint = "likely, BOS is doubled or missing" if abs(extra) == 1 else f"likely, {causes.TEMPLATE}"
+            extra = worst.extra_tokens
+            hint = _BOS if abs(extra) == 1 else f"likely, {causes.TEMPLATE}"
             yield Measurement("inference", "chat template", {"prompt": fault(_longer(extra))}, hint=hint)
 
     def _of_a_group(self, name: str, texts: list[Scored], usual: float) -> Iterator[Finding]:
@@ -130,14 +134,12 @@ class Examination:
 
     def _divergence(self, name: str, texts: list[Scored], hint: str = "", usual: float | None = None) -> Divergence:
         values = torch.cat([text.kl() for text in texts])
-        honest = float(torch.cat([self._honest(text) for text in texts]).mean())
+        with progress("measuring what honest rounding costs"):
+            runs = zip(texts, self.scorer.under(variants.HONEST, texts), strict=True)
+        honest = float(torch.cat([text.kl(found=run) for text, run in runs]).mean())
         positions = torch.cat([text.positions for text in texts])
         by_position = [(int(at), float(values[positions == at].mean())) for at in positions.unique()]
         return Divergence(mean_of(name, values, "nats"), honest, len(values), by_position, hint, usual)
-
-    def _honest_kl(self, text: Scored) -> torch.Tensor:
-        with progress("measuring what honest rounding costs"):
-            return text.kl(found=self.scorer.under(variants.HONEST, text))
 
     @progress("looking for the cause")
     def _cause(self, texts: list[Scored]) -> str:
@@ -152,9 +154,8 @@ class Examination:
 
     def _of_the_fine_tune(self, texts: list[Scored]) -> Iterator[FineTune]:
         if self.base and _count(texts):
-            variant = Variant(self.base.weights)
-            sides = ((text.found, text.exact, self.scorer.under(variant, text), text.places) for text in texts)
-            sums = [shares.of_logits(found[kept], exact[kept], base[kept]) for found, exact, base, kept in sides]
+            runs = zip(texts, self.scorer.under(Variant(self.base.weights), texts), strict=True)
+            sums = [shares.of_logits(*(side[one.places] for side in (one.found, one.exact, run))) for one, run in runs]
             yield FineTune(None, {}, shares.share(shares.IN_PREDICTIONS, torch.cat(sums)))
 
 

@@ -1,12 +1,14 @@
 """The reference on the tokens that a server wrote. Those that it listed are classes, and all the rest is one more."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from zoo.models.batch import Batch, argument_names
 from zoo.validate.core.reference import Reference
@@ -15,6 +17,7 @@ from zoo.validate.servers.prompts import Prompt
 from zoo.validate.servers.protocol import Reply
 from zoo.validate.servers.tokens import Vocabulary, Written
 
+_ALIKE = 256  # tokens
 _LEAST_REST, _LOWEST = 1e-5, -100.0  # Sums in float32 say nothing about less.
 
 
@@ -66,12 +69,17 @@ class Scorer:
         readings = [self._read(prompt, reply, ids, one) for ids in starts for one in self.vocabulary.readings(reply)]
         return min(readings, key=lambda one: float(one.kl().mean().nan_to_num(math.inf)))
 
-    def under(self, variant: Variant, scored: Scored) -> torch.Tensor:
-        """Its log-probabilities of the same classes."""
-        return _in_classes(self._logprobs(scored.start, scored.written.ids, variant), scored.classes)
+    def under(self, variant: Variant, texts: Sequence[Scored]) -> list[torch.Tensor]:
+        """Its log-probabilities of the same classes. Texts of about one length share a pass."""
+        found: dict[Scored, torch.Tensor] = {}
+        for _, alike in groupby(texts, lambda text: len(text.start) // _ALIKE):
+            group = list(alike)
+            rows = self._logprobs([(one.start, one.written.ids) for one in group], variant)
+            found |= {text: _in_classes(every, text.classes) for text, every in zip(group, rows, strict=True)}
+        return [found[text] for text in texts]
 
     def _read(self, prompt: Prompt, reply: Reply, start: list[int], written: Written) -> Scored:
-        every = self._logprobs(start, written.ids, Variant())
+        (every,) = self._logprobs([(start, written.ids)], Variant())
         classes = torch.full((len(every), max(map(len, written.options), default=0)), -1)
         found = torch.zeros(classes.shape, dtype=torch.float64)
         for at, options in enumerate(written.options):
@@ -89,16 +97,17 @@ class Scorer:
             _in_classes(every, classes),
         )
 
-    def _logprobs(self, start: list[int], ids: Sequence[int], variant: Variant) -> torch.Tensor:
-        if not ids:
-            return torch.zeros(0, 1, dtype=torch.float64)
-        inputs: dict[str, Any] = {"input_ids": torch.tensor([[*start, *ids[:-1]]])}
-        inputs |= {"logits_to_keep": len(ids)} if self._keeps_logits else {}
+    def _logprobs(self, texts: Sequence[tuple[list[int], list[int]]], variant: Variant) -> Iterator[torch.Tensor]:
+        """Of each prompt's continuation. Padding at the end changes nothing before it."""
+        tokens = pad_sequence([torch.tensor([*start, *ids[:-1]]) for start, ids in texts], batch_first=True)
+        inputs: dict[str, Any] = {"input_ids": tokens, "attention_mask": torch.ones_like(tokens)}
+        if self._keeps_logits:
+            inputs["logits_to_keep"] = tokens.shape[1] + 1 - min(len(start) for start, _ in texts)
         with variant.mode:
-            outputs = self.reference.original.run(
-                Setup(Batch(inputs, 0), self.reference.weights | variant.weights)
-            ).outputs
-        return outputs["logits"][0, -len(ids) :].double().log_softmax(-1)
+            setup = Setup(Batch(inputs, 0), self.reference.weights | variant.weights)
+            logits = self.reference.original.run(setup).outputs["logits"]
+        for row, (start, ids) in zip(logits, texts, strict=True):
+            yield row[len(start) - 1 - tokens.shape[1] :][: len(ids)].double().log_softmax(-1)
 
 
 def _in_classes(every: torch.Tensor, classes: torch.Tensor) -> torch.Tensor:
