@@ -3,7 +3,7 @@ BIN := .venv/bin
 OLDEST := torch==2.11.* torchvision==0.26.*
 QUICK_TESTS := --quiet --numprocesses 2 --dist worksteal -m 'not slow'
 
-.PHONY: setup setup-llama demo test test-slow test-oldest gpu-kit lint
+.PHONY: setup setup-llama demo check test test-slow test-oldest gpu-kit lint
 
 setup: .venv/installed
 
@@ -25,6 +25,12 @@ demo: setup
 	$(BIN)/zoo convert resnet18 demo/resnet18.onnx --force
 	$(BIN)/zoo validate resnet18
 	$(BIN)/zoo validate resnet18 --candidate demo/resnet18.onnx
+
+check: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(QUICK_TESTS) tests/project/test_backends.py tests/project/test_stored.py \
+		tests/project/test_packaging.py tests/validate/test_allowances.py
 
 test: setup
 	OMP_NUM_THREADS=1 THP_MEM_ALLOC_ENABLE=1 $(BIN)/pytest $(QUICK_TESTS)

@@ -8,6 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
+import torch
 
 from zoo.cli import helping
 from zoo.cli.main import COMMANDS
@@ -91,3 +92,28 @@ with progress.showing("zoo"):
     shown = on_a_terminal(sys.executable, "-c", code)
     assert "s  thinking\\x1b" in shown and "counting [######  " in shown and "25%" in shown
     assert [line.rpartition("\r\x1b[K")[2] for line in shown.split("\r\n")] == ["first", "second", ""]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["validate", "resnet81"], "resnet18"),
+        (["validate", "org/repo"], "hf:org/repo"),
+        (["validate", "resnet18", "--candidate", "none.onnx"], "no such file"),
+        (["convert", "org/repo", "a.gguf"], "hf:org/repo"),
+        (["bench", "none.py:make"], "no such file"),
+    ],
+)
+def test_a_wrong_name_is_refused_before_torch_is_imported(arguments, words):
+    done = subprocess.run([sys.executable, "-X", "importtime", "-m", "zoo", *arguments], capture_output=True, text=True)
+    assert done.returncode == 2 and words in done.stderr.splitlines()[-1] and " torch\n" not in done.stderr
+
+
+def test_the_terminal_shows_what_failed_and_verbose_shows_all(cli):
+    Path("net.py").write_text("import torch\ndef make():\n    return torch.nn.Linear(4, 2)\n")
+    torch.save(torch.nn.Linear(4, 2).state_dict(), "trained.pt")
+    assert "inference outputs" not in (brief := cli("validate", "net.py:make").out) and "--verbose" in brief
+    assert "inference outputs" in cli("validate", "net.py:make", "--verbose").out
+    failed = cli("validate", "net.py:make", "--checkpoint", "trained.pt", "--candidate", "net.py:make").out
+    assert "only MODEL gets --checkpoint" in failed and "tensors: each weight is" in failed
+    assert failed.count("\n") <= 24

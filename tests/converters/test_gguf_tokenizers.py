@@ -88,6 +88,39 @@ def test_the_ids_are_the_same(name):
     assert token_ids("a.gguf", HARD) == tokenizer.encode(HARD).ids
 
 
+def as_phis():
+    tokenizer = of_characters()
+    stripping = [tokenizers.AddedToken(text, rstrip=True, normalized=False) for text in ("</s>", "<|user|>")]
+    tokenizer.add_special_tokens([*stripping, "<|endoftext|>"])
+    return tokenizer
+
+
+def as_gemmas():
+    tokenizer = changed(of_characters(), normalizer=normalizers.Replace(" ", "▁"))
+    tokenizer.pre_tokenizer = steps.Split(" ", "merged_with_previous")
+    tokenizer.decoder = tokenizers.decoders.Replace("▁", " ")
+    tokenizer.add_tokens([tokenizers.AddedToken(text, normalized=False) for text in ("\n\n", "▁")])
+    return tokenizer
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize(("make", "folder"), [(as_phis, "repo"), (as_gemmas, "repo"), (of_characters, "my-phi3")])
+def test_spaces_after_special_tokens_go_as_in_the_tokenizer_whatever_the_models_name(make, folder):
+    save_repo("LlamaForCausalLM", folder, tokenizer=(tokenizer := make()), vocab_size=928)
+    zoo.convert_checkpoint(folder, "a.gguf")
+    assert token_ids("a.gguf", text := f"<|user|>\n {HARD}") == tokenizer.encode(text).ids
+
+
+def test_inspect_shows_the_settings_of_a_file_without_tensors(cli):
+    writer = gguf.GGUFWriter("a.gguf", "llama")
+    writer.add_context_length(777)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    assert "llama.context_length  777" in cli("inspect", "a.gguf").out
+    assert "no tensors" in cli("convert", "a.gguf", "a.pt").err
+
+
 @needs_llama_cpp
 @pytest.mark.parametrize("scheme", ["first", "always", "never"])
 def test_where_llama_cpp_adds_another_space_zoo_says_so(scheme):

@@ -21,6 +21,8 @@ from safetensors.torch import save_file
 import zoo
 from zoo.cli import main
 from zoo.tasks.media.base import SAMPLES
+from zoo.validate.policy import estimates, limits
+from zoo.validate.reports import meanings
 
 ROOT = Path(__file__).parents[2]
 PAGES = {path.name: path.read_text() for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -143,3 +145,9 @@ def test_the_commands_run(page):
             ), found
     for text in blocks(page, "sh"):
         run(["bash", "-ec", re.sub(r" +#.*exits (\d).*", r" || [ $? = \1 ]", text)])
+
+
+def test_each_row_of_a_report_has_its_sentence():
+    checks = {name for row in limits.LIMITS for name in row.checks} | {*limits.FLOORS, *estimates.CHECKS}
+    assert all(map(meanings.meaning_of, checks)) and meanings.MEANINGS.keys() <= checks
+    assert "".join(f"| `{name}` | {text} |\n" for name, text in meanings.MEANINGS.items()) in PAGES["report.md"]

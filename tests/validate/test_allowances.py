@@ -470,7 +470,7 @@ def table_of_the_policy():
         return cells[0] if len(set(cells)) == 1 else "; ".join(cells)
 
     def bound(one):
-        most = "the ceiling" if one.most is None else number(one.most)
+        most = "the cap" if one.most is None else number(one.most)
         times = f"{one.times:g} times that" + f", up to {most}" * (most != "inf")
         return one.bound or (times if one.times < np.inf else f"Up to {most}")
 

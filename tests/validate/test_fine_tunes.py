@@ -133,8 +133,9 @@ def test_an_adapter_is_a_model_and_names_its_base(cli):
     report = judged("merged", "adapter")
     assert report.passed and report.model == "adapter" and share(report).error == pytest.approx(1, abs=1e-3)
     assert share(judged("base", "adapter")).error == pytest.approx(0, abs=1e-3)
-    zoo.convert_checkpoint("merged", "merged4/", quantize="int4-weights", **LENIENT)
-    assert judged("merged4", "adapter").passed
+    result = zoo.convert_checkpoint("adapter", "merged4/", base="base", quantize="int4-weights", **LENIENT)
+    assert shares.IN_WEIGHTS in [one.name for one in result.quality.figures]
+    assert judged("merged4", "adapter").passed and judged("merged4", "merged").passed
     edit_json("adapter/adapter_config.json", base_model_name_or_path="/elsewhere/base")
     assert "--base" in cli("validate", "adapter/").err
     assert cli("validate", "adapter/", "--base", "base", "--checks", "inference", "--probe", "none").status == 0

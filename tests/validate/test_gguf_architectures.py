@@ -1,12 +1,18 @@
 """Files of llama.cpp's own converter, in architectures that zoo has no row for, or has one for."""
 
 import shutil
+import subprocess
+from pathlib import Path
 
 import gguf
 import pytest
+import transformers
 from gguf_architectures import TYPES, in_type, judged, wrong_verdicts
 from llama_programs import needs_llama_cpp, needs_the_llama_extra
+from model_folders import CONFIGS, VISION, save_repo
 from strangers import llama_converter, of_llama_cpp
+
+import zoo
 
 pytestmark = [needs_llama_cpp, needs_the_llama_extra, pytest.mark.filterwarnings("ignore")]
 QUICK = ("Gemma3", "Qwen3Moe", "Olmo2", "DeepseekV3", "GPTNeoX", "Mamba2")
@@ -64,3 +70,31 @@ def test_swapped_experts_or_rows_are_no_layout(tensor, index, converted):
     (values,) = (one.data for one in gguf.GGUFReader(f"{name}.gguf", "r+").tensors if one.name == tensor)
     values[index] = values[index][::-1]
     assert not judged(name, f"{name}.gguf").passed
+
+
+def test_the_language_model_of_one_that_sees_is_judged_on_text():
+    text = CONFIGS["LlamaForCausalLM"] | {"model_type": "llama", "max_position_embeddings": 64}
+    config = transformers.LlavaConfig(
+        text_config=text, vision_config=VISION, image_token_id=319, tie_word_embeddings=True
+    )
+    model = transformers.LlavaForConditionalGeneration(config)
+    save_repo("LlamaForCausalLM", "text", max_position_embeddings=64)
+    model.model.language_model.load_state_dict(transformers.AutoModel.from_pretrained("text").state_dict())
+    zoo.convert_checkpoint("text", "a.gguf")
+    Path("text/model.safetensors").unlink()
+    model.save_pretrained("text")
+    report = zoo.validate_model("text", candidate="a.gguf", batch_size=2)
+    assert report.passed and report.task == "generate" and "vision_tower" in str(report.unchecked), report.summary
+
+
+@pytest.mark.slow
+@pytest.mark.hub
+def test_a_real_embedding_model_passes_by_its_cosine():
+    zoo.convert_checkpoint("minilm", "own/")
+    assert not llama_converter.convert("own")
+    report = zoo.validate_model("minilm", candidate=in_type("own.gguf", "Q8_0"))
+    assert report.passed and report.quality[0].value > 0.999, report.summary
+    subprocess.run(
+        ["llama-quantize", "--override-kv", "bert.pooling_type=int:2", "own.gguf", "a.gguf", "Q8_0"], check=True
+    )
+    assert not zoo.validate_model("minilm", candidate="a.gguf").passed

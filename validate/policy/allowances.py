@@ -23,11 +23,11 @@ class Allowance:
     shown_by: str  # its evidence, in words
     evidence: Evidence | None = None  # None where the measurement itself leaves the allowed part out
     times: float = inf  # The limit becomes this many times the evidence,
-    most: float | None = None  # up to this, or else to the check's own ceiling.
+    most: float | None = None  # up to this, or else to the check's own cap.
     bound: str = ""  # in words, where those two don't say it
     arithmetics: tuple[str, ...] = (*_FLOATS, "int8")
     stages: tuple[str, ...] = ("weights", "inference", "training")
-    least_share: float = 0.0  # of the check's ceiling, that the evidence must reach
+    least_share: float = 0.0  # of the check's cap, that the evidence must reach
     needs_a_closer_check: bool = False  # Without one, the result is inconclusive.
     beside_a_record: bool = False
 
@@ -60,8 +60,8 @@ CONVINCING, LEAST_SNR_DB = 0.95, 0.0
 _BASELINE = "The baseline error: of the reference's code on the CPU, in the candidate's arithmetic"
 _IN_ORDER = "The reference with its products of 1,024 terms or more summed in one float32 accumulator, as on a GPU"
 _DISTURBED = "The reference with each operator's operands moved by one rounding, for that tensor"
-_NUDGE = "The candidate again, with the 16-bit tensors that stand for nothing in the model moved by half a step"
-_SENSITIVE = "The baseline error alone is past a third of the ceiling, and the layers or a float32 copy are judged"
+_NUDGE = "The candidate again, with the 16-bit tensors that have no counterpart in the model moved by half a step"
+_SENSITIVE = "The baseline error alone is past a third of the cap, and the layers or a float32 copy are judged"
 
 DERIVED = Allowance("derived", _OF_A_RUN, _BASELINE, Evidence.BASELINE, 10, arithmetics=_FLOATS)
 COMPUTED = Allowance(
@@ -115,7 +115,7 @@ def _sensitive(name: str, stage: str, most: float) -> Allowance:
 
 
 def _ill_conditioned(name: str, stage: str, most: float) -> Allowance:
-    shown_by = f"{_DISTURBED}. That is past a tenth of the ceiling, and the layers are judged"
+    shown_by = f"{_DISTURBED}. That is past a tenth of the cap, and the layers are judged"
     changes = {"shown_by": shown_by, "evidence": Evidence.DISTURBED, "arithmetics": ("fp32",), "least_share": 0.1}
     return replace(_sensitive(name, stage, most), **changes)  # type: ignore[arg-type]
 
@@ -236,13 +236,13 @@ ALLOWANCES = [
     Allowance(
         "cancelling parts",
         ("outputs by part",),
-        "Its baseline error is past a tenth of the ceiling",
+        "Its baseline error is past a tenth of the cap",
         bound="That part is left to the check of the whole",
     ),
     Allowance(
         "lost in a probe",
         (*OTHER_BATCHES, *OTHER_STEPS),
-        "The baseline error of that tensor is at least a third of the candidate's, and that is past the ceiling",
+        "The baseline error of that tensor is at least a third of the candidate's, and that is past the cap",
         bound="That tensor is left to the first batch",
     ),
     Allowance(

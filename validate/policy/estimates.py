@@ -11,6 +11,7 @@ from zoo.validate.policy import limits
 
 FINE_TUNE, LONG, REPEATED, AT_ONCE = CHECKS = "fine-tune", "long prompt", "repeated prefix", "concurrent requests"
 LEAST_SHARE, MOST_SHARE = 0.9, 1.5  # An adapter that was merged twice has 2.
+BLURRED_SHARE = 0.5  # Rounding blurs predictions towards halfway, also where the weights hold all of the change.
 ERRORS, LAYER_ERRORS = 4, 5  # standard errors beyond which it is no chance
 KL_TIMES, GROUP_TIMES, LEAST_KL = 3, 5, 1e-8
 
@@ -18,12 +19,15 @@ KL_TIMES, GROUP_TIMES, LEAST_KL = 3, 5, 1e-8
 def of_a_fine_tune(found: FineTune) -> Iterator[tuple[Check, Figure]]:
     """Where one of the two shares is too noisy to say, the other decides."""
     sides = {stage: one for stage, one in (("weights", found.weights), ("inference", found.predictions)) if one}
-    is_shown = any(one.value >= LEAST_SHARE and _range(one)[0] > 0 for one in sides.values())
+    shown_in = [stage for stage, one in sides.items() if one.value >= LEAST_SHARE and _range(one)[0] > 0]
+    is_shown = bool(shown_in)
     for stage, figure in sides.items():
         row = Check(
             stage, FINE_TUNE, PASSED, figure.name.rpartition(" ")[2], figure.value, LEAST_SHARE, "floor", "share", 1
         )
         low, high = _range(figure)
+        if stage == "inference" and "weights" in shown_in and high >= BLURRED_SHARE:
+            high = max(high, LEAST_SHARE)
         layers = found.layers if stage == "weights" else {}
         row.failures = [name for name, one in layers.items() if _is_off(*_range(one, LAYER_ERRORS))]
         if row.failures or _is_off(low, high) or (not is_shown and figure.value < LEAST_SHARE and high < 1):
@@ -34,7 +38,7 @@ def of_a_fine_tune(found: FineTune) -> Iterator[tuple[Check, Figure]]:
                 f"rounding hides so small a change: the share is only known to ± {shown(high - figure.value, 'share')}"
             )
         elif figure.value < LEAST_SHARE:
-            row.allowances = ["noisy share"]
+            row.allowances = ["blurred share"]
         if row.failures:
             told = listing([f"{name} ({shown(layers[name].value, 'share')})" for name in row.failures], 4)
             row.reason = f"{len(row.failures)} of the {len(layers)} layers that it changes are off: {told}"

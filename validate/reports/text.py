@@ -3,7 +3,10 @@
 from dataclasses import replace
 
 from zoo.escaping import one_line
-from zoo.validate.core.report import FLOAT_COPY, Report, show
+from zoo.validate.core.report import FLOAT_COPY, NOT_OBSERVED, Check, Report, show
+from zoo.validate.reports.meanings import meaning_of
+
+_MOST_SHOWN = 6
 
 
 def table_of(report: Report) -> tuple[list[str], list[list[str]]]:
@@ -11,19 +14,48 @@ def table_of(report: Report) -> tuple[list[str], list[list[str]]]:
     on_gpu = any(check.cpu_error is not None for check in report.checks)
     rows = []
     for check in report.checks:
-        limit = check.limit is not None and f"{show(check.limit, check.unit)} {check.limit_source}"
+        limit = check.limit is not None and f"{show(check.limit, check.unit)} {_source_of_limit(check)}"
         detail = ": ".join(filter(None, (one_line(check.tensor or ""), (check.reason or "").partition("\n")[0])))
         rows.append(
             [
                 f"{check.stage} {check.name}",
                 check.status.upper() if check.fails else "allowed" if check.allowed else check.status,
-                show(check.error, check.unit),
+                "rounding" if _is_only_rounded(check, report) else show(check.error, check.unit),
                 *([show(check.cpu_error), show(check.direct_difference)] * on_gpu),
                 limit or "",
                 detail + (f" (step {check.step})" if check.step else ""),
             ]
         )
     return ["check", "result", "error", *(["CPU's error", "GPU - CPU"] * on_gpu), "limit", "worst tensor"], rows
+
+
+def _source_of_limit(check: Check) -> str | None:
+    """`ceiling` is also the most that an allowance may raise a limit to."""
+    return "cap" if check.limit_source == "ceiling" and not check.unit else check.limit_source
+
+
+def _is_only_rounded(check: Check, report: Report) -> bool:
+    """The error of weights is what their rounding does not explain."""
+    return check.name == "tensors" and check.error == 0 and any(row.unit == "dB" for row in report.checks)
+
+
+def in_brief(report: Report) -> tuple[Report, list[str]]:
+    """The first rows that did not pass, and the remarks that fit on a screen with them."""
+    rows = [check for check in report.checks if check.fails or check.allowed]
+    meanings = {check.name.removeprefix(FLOAT_COPY): meaning_of(check.name) for check in rows[:_MOST_SHOWN]}
+    deciding = [one for one in report.quality if one.limit is not None or one.name.startswith("fine-tune")]
+    gaps = [f"{gap.kind}: {gap.what} ({gap.why})" for gap in report.unchecked if gap.kind == NOT_OBSERVED]
+    counts = f"{sum(check.compared > 0 and not check.fails for check in report.checks)} checks passed"
+    counts += f", and {len(report.failed_checks)} did not" * bool(report.failed_checks)
+    return replace(report, checks=rows[:_MOST_SHOWN]), [
+        *(f"{name}: {text[0].lower()}{text[1:]}" for name, text in meanings.items() if text),
+        *(f"quality: {figure}" for figure in deciding),
+        *gaps[:_MOST_SHOWN],
+        *[f"not observed: {len(gaps) - _MOST_SHOWN} more"] * (len(gaps) > _MOST_SHOWN),
+        f"{counts}. --verbose shows each"
+        + f", and {len(report.notes)} notes" * (len(report.notes) > 1)
+        + ", and a note" * (len(report.notes) == 1),
+    ]
 
 
 def remarks_of(report: Report) -> list[str]:

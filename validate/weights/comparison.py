@@ -85,7 +85,7 @@ def _without_a_counterpart(extra: list[Weight], is_adjusted: bool, case: Case) -
         whose = "a quantizer's factors and corrections" if is_adjusted and not weight.is_matrix else None
         names["of the steps after the model" if weight.values.numel() in sizes else whose].append(weight.name)
     for whose, some in names.items():
-        why = f"they are {whose}" if whose else "the model has no tensor that they stand for"
+        why = f"they are {whose}" if whose else "they have no counterpart in the model"
         yield Gap.of("weights", (f"{name} (candidate's)" for name in some), why, applies=not whose)
 
 

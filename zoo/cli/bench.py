@@ -25,6 +25,9 @@ def command(
     as_json: parameters.Json = False,
 ) -> int:
     """Measure speed and memory. --device, --executor, --precision and --algorithms take lists with commas."""
+    from zoo.pipeline.names import check_names
+
+    check_names(model, keywords)
     from zoo.pipeline.bench import bench
 
     found = bench(model, keywords, runs, warmup, expect_kernels, profile)

@@ -8,6 +8,7 @@ from zoo.cli.output import say, say_json, say_table
 from zoo.plain import human_size
 
 EXAMPLES = ("zoo inspect model.safetensors",)
+_LONGEST = 100
 
 
 def command(
@@ -29,7 +30,11 @@ def command(
         for item in found["tensors"]
     ]
     columns = 4 if any(row[3] for row in rows) else 3
-    say_table(("tensor", "dtype", "shape", "quantization")[:columns], (row[:columns] for row in rows))
+    if rows:
+        say_table(("tensor", "dtype", "shape", "quantization")[:columns], (row[:columns] for row in rows))
+    if has_settings := found["format"] == "gguf":
+        say()
+        say_table(("setting", "value"), ((name, _cut(value)) for name, value in found["metadata"].items()))
     made = found["provenance"] or {}
     summary = {
         "format": found["format"] + (f", {len(found['files'])} files" if len(found["files"]) > 1 else ""),
@@ -46,7 +51,7 @@ def command(
         "skipped": listing([name for name in found["skipped"] if name not in found["other_sets"]], 12),
         "tied": "; ".join(" = ".join(group) for group in found["ties"]),
         "other entries": ", ".join(found["other_entries"]),
-        "metadata": ", ".join(f"{name}={value[:80]}" for name, value in found["metadata"].items()),
+        "metadata": ", ".join(f"{name}={value[:80]}" for name, value in found["metadata"].items() if not has_settings),
         "made from": made and f"{made.get('source')} ({made.get('hash')}) by zoo {made.get('zoo')}",
         "with options": made.get("options") and json.dumps(made["options"]),
     }
@@ -55,6 +60,10 @@ def command(
         if text:
             say(f"{label + ':':15}{text}")
     return 0
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= _LONGEST else f"{text[:_LONGEST]}... ({len(text):,} characters; --json has all)"
 
 
 def _encoding(tensor: dict[str, Any]) -> str:

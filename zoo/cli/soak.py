@@ -25,6 +25,9 @@ def command(
 ) -> int:
     """Train for many steps, and check that the model learns and does not leak."""
     asked = ValidateOptions(**keywords)
+    from zoo.pipeline.names import check_names
+
+    check_names(model, keywords)
     from zoo.pipeline.soak import soak
 
     report = soak(model, asked, max_memory, min_accuracy)

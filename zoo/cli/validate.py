@@ -6,13 +6,15 @@ from zoo.cli import parameters
 from zoo.cli.output import say, say_json, say_lines, say_table, say_verdict
 from zoo.options import ValidateOptions
 from zoo.validate.core.report import Report, show
-from zoo.validate.reports.text import remarks_of, source_of, table_of, verdict_of
+from zoo.validate.reports.text import in_brief, remarks_of, source_of, table_of, verdict_of
 
 EXAMPLES = (
     "zoo validate resnet18 --device gpu",
     "zoo validate resnet18 --candidate int8.onnx",
     "zoo validate net.py:make --checkpoint weights.pt --out parity",
+    "zoo validate smollm2_135m --server http://127.0.0.1:8080",
 )
+_ALWAYS = ("model", "candidate", "run", "batch")
 
 
 @parameters.with_flags(ValidateOptions)
@@ -23,6 +25,7 @@ def command(
     out: Annotated[
         str | None, Option(metavar="DIR", help="Write results.json, junit.xml and report.html here.")
     ] = None,
+    verbose: Annotated[bool, Option("--verbose", help="Show every check, figure and note.")] = False,
     as_json: parameters.Json = False,
 ) -> int:
     """Check inference and a training step against the same model in float64."""
@@ -32,12 +35,12 @@ def command(
     if as_json:
         say_json(report.to_dict())
     else:
-        render(report)
+        render(report, verbose)
     return 0 if report.passed else 1
 
 
-def render(report: Report) -> None:
-    if report.mapping:
+def render(report: Report, verbose: bool) -> None:
+    if report.mapping and verbose:
         say_table(("file's layer", "model's layer"), report.mapping.items())
         say()
     found = report.environment
@@ -52,21 +55,23 @@ def render(report: Report) -> None:
         "optimizer": report.optimizer,
         "limits": report.tolerances_detail and f"{report.tolerances}: {report.tolerances_detail}",
     }
-    say_lines(f"{name + ':':11}{text}" for name, text in facts.items() if text)
+    say_lines(f"{name + ':':11}{text}" for name, text in facts.items() if text and (verbose or name in _ALWAYS))
     say()
-    say_table(*table_of(report))
-    say()
+    shown_rows, remarks = (report, remarks_of(report)) if verbose else in_brief(report)
+    if shown_rows.checks:
+        say_table(*table_of(shown_rows))
+        say()
     for check in report.checks:
-        if len(check.failures) > 1 and check.name == "exact":
+        if len(check.failures) > 1 and check.name == "exact" and verbose:
             say(f"{check.stage}: {len(check.failures)} of {check.compared} tensors differ from the eager run's:")
             say_lines(f"  {name}" for name in check.failures)
-    if report.steps:
+    if report.steps and verbose:
         every = max(len(report.steps) // 10, 1)
         shown = [step for step in report.steps if step.step in (1, len(report.steps)) or step.step % every == 0]
         losses = ((step.step, f"{step.loss:.6g}", f"{step.reference_loss:.6g}", show(step.drift)) for step in shown)
         say_table(("step", "loss", "float64 on its own", "drift"), losses)
         say()
-    for remark in remarks_of(report):
+    for remark in remarks:
         say(remark)
     for path in report.written:
         say(f"wrote {path}")

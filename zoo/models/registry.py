@@ -168,6 +168,8 @@ def record_names(record: ModelRecord) -> list[str]:
 
 
 def suggestion(text: str, known: list[str] | None = None) -> str:
+    if known is None and re.fullmatch(r"\w[\w.-]*/[\w.-]+", text) and not os.path.exists(text.partition("/")[0]):
+        return f" For a repo on the hub, write hf:{text}."
     names = {_squeezed(name): name for name in known or ()} or {key: item.name for key, item in _SPELLINGS.items()}
     nearest = dict.fromkeys(names[key] for key in difflib.get_close_matches(_squeezed(text), names, 4))
     return f" Did you mean {' or '.join(list(nearest)[:3])}?" if nearest else ""

@@ -7,7 +7,7 @@ from zoo.checkpoints.checkpoint import Checkpoint
 from zoo.checkpoints.huggingface.model_files import CONFIG
 from zoo.checkpoints.io.paths import in_any_case
 from zoo.checkpoints.reading import format_of, locate, open_path
-from zoo.checkpoints.table import ONNX
+from zoo.checkpoints.table import ONNX, WEIGHT_SUFFIXES
 from zoo.errors import BadInput
 from zoo.models.registry import names_a_model, suggestion
 from zoo.redaction import public_address
@@ -54,7 +54,10 @@ def existing(source: Source) -> Path:
     path = path if path.exists() else locate(path)
     if not path.exists():
         if path.suffix or path.name != str(source):
-            raise BadInput(f"{source}: no such file or folder")
+            is_a_repo = path.suffix.lower() not in (*WEIGHT_SUFFIXES, ".onnx", ".gguf") and "hf:" in (
+                hint := suggestion(str(source))
+            )
+            raise BadInput(f"{source}: no such file or folder" + (f".{hint}" if is_a_repo else ""))
         raise BadInput(f"{source}: no such file, folder or model.{suggestion(str(source))}")
     return path
 

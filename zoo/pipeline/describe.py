@@ -4,13 +4,15 @@ from collections import Counter
 from fnmatch import fnmatch
 from typing import Any
 
-from zoo.checkpoints import notes
+from zoo.checkpoints import notes, parsing
 from zoo.checkpoints.checkpoint import Checkpoint
 from zoo.checkpoints.dtypes import DTYPES
 from zoo.checkpoints.huggingface.configs import QUANTIZATION
 from zoo.checkpoints.pickles.weights import WHOLE_FILE, SeveralSets
+from zoo.checkpoints.table import GGUF
 from zoo.checkpoints.tensor import Tensor
 from zoo.errors import BadInput, warn
+from zoo.models import sources
 from zoo.pipeline.load import open_checkpoint
 from zoo.progress import progress
 
@@ -21,6 +23,11 @@ def describe_source(source: str, key: str | None, quick: bool) -> dict[str, Any]
     except SeveralSets as error:
         warn(f"{error} All of them are shown.")
         checkpoint = open_checkpoint(source, key=WHOLE_FILE)
+    except BadInput:  # A GGUF file may hold only settings and a tokenizer.
+        if not (path := sources.existing(source)).is_file() or parsing.file_format(path) != GGUF or key:
+            raise
+        with parsing.naming(path):
+            checkpoint = parsing.read_file(path, None)
     with checkpoint:
         distinct = {tensor: name for name, tensor in checkpoint.items()}
         verified = checkpoint.checksummed and not quick

@@ -14,6 +14,7 @@ from zoo.checkpoints import collector
 from zoo.errors import ZooError
 from zoo.flags import default_of, spelled
 from zoo.options import ValidateOptions
+from zoo.pipeline.names import check_names
 from zoo.plain import finite
 from zoo.redaction import Redactor, public_arguments, public_url
 from zoo.validate.core.report import Report
@@ -69,6 +70,7 @@ class Job:
 
     def validate(self) -> Report:
         self.check_options()
+        check_names(self.model, self.options)
         if "torch" not in sys.modules:  # after the options are checked: importing it is slow
             with collector.for_good():
                 import_module("torch._dynamo")  # as every optimizer does

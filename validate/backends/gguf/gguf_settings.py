@@ -24,7 +24,7 @@ _UNSTATED = {"rope.freq_base_swa": 10000.0, "residual_scale": 1.0, "embedding_sc
 _WITHOUT_EFFECT = ("rope.scaling.finetuned",)
 # In any architecture: a key that must have one of the values of the config's settings with such a name.
 _COMMON = {
-    r"attention\.layer_norm(_rms)?_epsilon": "eps",
+    r"attention\.layer_norm(_rms)?_epsilon": "(^|_)eps",
     r"rope\.freq_base(_swa)?": "rope.*theta|rope_local_base_freq",
     "expert_used_count": "num_experts_per_tok$",
     "attn_logit_softcapping": "attn_logit_softcapping",
@@ -71,6 +71,8 @@ def _of_any_architecture(config: Any, file: GgufFile) -> Iterator[Finding]:
     """Those that a short text may not show. llama.cpp's run judges the others."""
     name, own = file.metadata.values["general.architecture"], own_keys(file.metadata.values)
     stated, errors = dict(flattened(settings := config.to_dict())), {}
+    if stated.get("rope_parameters.rope_type") == "dynamic":  # Converters work that into the base.
+        stated = {key: value for key, value in stated.items() if "theta" not in key}
     for pattern, names in _COMMON.items():
         values = [value for key, value in stated.items() if re.search(names, key) and type(value) in (int, float)]
         for key in (key for key in own if values and re.fullmatch(pattern, key)):
@@ -78,8 +80,9 @@ def _of_any_architecture(config: Any, file: GgufFile) -> Iterator[Finding]:
     for tensor, key in ((rotary.SHORT, "short_factor"), (rotary.LONG, "long_factor")):
         if factors := stated.get(f"rope_parameters.{key}"):
             errors[tensor] = differing(list(factors), list(file.slowdowns.get(tensor, ())))
+    is_two_way = settings.get("use_bidirectional_attention")  # The two count such a window differently.
     length, longest, window = own.get(_LENGTH), most_positions(config), window_of(settings)
-    if file.engine and isinstance(length, int) and window and window < length:
+    if file.engine and isinstance(length, int) and window and window < length and not is_two_way:
         applied, ignored = file.engine.window(), f"llama.cpp ignores the model's sliding window of {window} tokens"
         errors[f"{name}.{WINDOW}"] = differing(window, applied) if applied else broken(ignored)
     yield from [Measurement("weights", "settings", errors)] * bool(errors)

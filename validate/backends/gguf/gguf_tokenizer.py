@@ -11,7 +11,7 @@ from zoo.errors import BadInput, blaming
 from zoo.models.gguf import ends
 from zoo.models.gguf.engine import Crashed, Engine
 from zoo.models.gguf.splitting import BYTE_LEVEL, SPACE, Splitting, is_a_run_of_spaces, splitting_of
-from zoo.models.gguf.token_ids import id_differences
+from zoo.models.gguf.token_ids import OF_WORD_PIECES, id_differences
 from zoo.models.hard_texts import first_difference
 from zoo.models.records import ModelRecord
 from zoo.models.texts import ChatTemplate, Texts
@@ -58,8 +58,8 @@ def check(record: ModelRecord, file: GgufFile, generates: bool) -> Iterator[Find
         return
     yield Measurement("weights", "tokenizer", errors)
     yield Gap.of("token ids", [""] * (not file.engine), "only llama.cpp can run the file's tokenizer")
-    if splitting and splitting.difference:
-        yield Gap.whole("token ids of some texts", splitting.difference, applies=False)
+    if difference := OF_WORD_PIECES if own["model"] == "bert" else splitting and splitting.difference:
+        yield Gap.whole("token ids of some texts", difference, applies=False)
     yield from [compared_templates(ours.template, template)] * generates
     others = [key for key in metadata if key.startswith("tokenizer.chat_template.")]
     yield Gap.of("chat templates", others, "only the default one is compared")

@@ -1,12 +1,16 @@
 """Does llama.cpp, with a GGUF file's tokenizer, give the ids that the model's tokenizer.json gives?"""
 
 import json
+import re
 import unicodedata
 from typing import Any
 
 from zoo.models.gguf.engine import Engine
 from zoo.models.gguf.splitting import flat
 from zoo.models.hard_texts import MOST_SPECIAL, first_difference, hard_texts
+
+OF_WORD_PIECES = "llama.cpp's WordPiece keeps only the first letter of a Korean syllable"
+_HANGUL = re.compile("[\uac00-\ud7a3]")
 
 
 def id_differences(engine: Engine, tokenizer: Any) -> dict[str, str | None]:
@@ -20,6 +24,8 @@ def id_differences(engine: Engine, tokenizer: Any) -> dict[str, str | None]:
         texts["special tokens"] = [f"a{token}" for token in special[:MOST_SPECIAL]]
     if {"type": "NFC"} in flat(steps.get("normalizer")):
         texts = {name: [unicodedata.normalize("NFC", text) for text in parts] for name, parts in texts.items()}
+    if steps["model"].get("type") == "WordPiece":
+        texts = {name: [_HANGUL.sub("", text) for text in parts] for name, parts in texts.items()}
     return {
         f"ids of {name}": first_difference(
             [number for text in parts for number in tokenizer.encode(text, add_special_tokens=False).ids],

@@ -20,6 +20,7 @@ from zoo.options import ConvertOptions
 from zoo.pipeline.convert.origin import Origin, in_float32, of_module, open_origin
 from zoo.pipeline.convert.result import Conversion
 from zoo.pipeline.convert.targets import TARGETS, Target
+from zoo.pipeline.names import check_files
 from zoo.pipeline.read_files import read_files
 from zoo.validate.core.report import NOT_OBSERVED
 
@@ -35,6 +36,7 @@ def convert_checkpoint(source: "Source | nn.Module", dest: Source, asked: Conver
     """
     path = Path(dest).expanduser()
     result = Conversion(table.output_format(dest, asked.to))
+    check_files(source, asked.checkpoint, asked.base, asked.inputs)
     base, is_a_merge = asked.base, bool(asked.base) and _is_an_adapter(asked.checkpoint or source)
     if base and not is_a_merge and not (asked.quantize or asked.dtype):
         raise BadInput("--base is for a SOURCE that is a LoRA adapter, or a fine-tune that is to be rounded.")
@@ -82,7 +84,7 @@ def _open(
         raise BadInput("the source is only a LoRA adapter. Say which model to merge it into: add --base MODEL.")
     if needs_model and model is None and asked.base and not target.has_config:
         model = asked.base if sources.is_model(asked.base) else sources.model_in(asked.base)
-    target.refuse_unused(asked, has_model=model is not None)
+    target.refuse_unused(asked, has_model=model is not None or bool(asked.base and target.has_config))
     _check_destination(dest, asked, format, read_files(source, asked))
     if target.has_config:
         from zoo.pipeline.convert.published import open_published

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
+from zoo.checkpoints.huggingface import model_files
 from zoo.checkpoints.huggingface.model_config import read_config
 from zoo.checkpoints.io.paths import in_any_case
 from zoo.errors import BadInput
@@ -19,7 +20,7 @@ def config_of(model: object) -> Path | None:
     """If the model is an adapter's folder, or its file."""
     if not isinstance(model, str | Path) or not (path := Path(model).expanduser()).exists():
         return None
-    is_whole = path.is_dir() and any(path.glob("model*.safetensors*"))
+    is_whole = path.is_dir() and any(model_files.is_stock_weights(one.name) for one in path.iterdir())
     found = in_any_case(path if path.is_dir() else path.parent, _CONFIG)
     return found if found.is_file() and not is_whole and (path.is_dir() or "adapter" in path.name.lower()) else None
 
@@ -39,8 +40,9 @@ def merged(config: Path, asked: ValidateOptions, held: ExitStack) -> tuple[str, 
     base, has_one = str(base), asked.candidate is not None or asked.server
     asked = replace(asked, base=base if has_one else None)
     if registry.resolve(base).library == "hf":
-        convert_checkpoint(config.parent, f"{folder}/merged/", base=base, dtype="fp32")
-        return f"{folder}/merged", asked
+        folder /= sources.label(config.parent)  # A record goes by this name.
+        convert_checkpoint(config.parent, f"{folder}/", base=base, dtype="fp32")
+        return str(folder), asked
     convert_checkpoint(config.parent, folder / "merged.safetensors", base=base, dtype="fp32")
     return base, replace(asked, checkpoint=str(folder / "merged.safetensors"))
 

@@ -108,7 +108,7 @@ def _unused(batch: Batch, candidate: Subject, asked: ValidateOptions) -> Iterato
     if asked.labels is not None and ("training" not in asked.checks or candidate.runtime.why_not("training")):
         yield Gap.whole("labels", "only a training step uses them")
     if asked.tolerances and (candidate.is_port or asked.steps > 1):
-        yield Gap.whole("--tolerances", "records are for one step of the model's own code")
+        yield Gap.whole("--tolerances", "a record does not apply to other code, or to several steps")
 
 
 def _labelled(batch: Batch, asked: ValidateOptions) -> Batch:

@@ -14,7 +14,8 @@ def heading_of(
     runtime, batch = case.candidate.runtime, case.batch
     report = Report(model.record.name, model.weights, case.candidate.label, runtime.device_name)
     report.precision, report.executor, report.algorithms = runtime.precision, runtime.executor, algorithms
-    report.batch, report.task = f"{batch.shape.replace(';', ' and ')} ({batch.kind})", case.task.name
+    shapes = ", ".join(f"{name} {list(held.shape)}" for name, held in batch.tensors.items())
+    report.batch, report.task = f"{shapes} ({batch.kind})".lstrip(), case.task.name
     report.mapping, report.tolerances_detail, report.optimizer = model.mapping, record.detail, str(case.optimizer)
     report.attention = runtime.attention
     report.notes += filter(None, [record.warning])

@@ -109,8 +109,15 @@ def _here(model: str | nn.Module, asked: ValidateOptions, policy: Policy) -> Rep
         if asked.record:
             return tolerances.record(reference, case, policy, asked)
         report = _judged(reference, case, policy, asked)
+    _mind_the_checkpoint(report, asked)
     asked.refuse(cases.unused_floors(report), "this model's outputs are not measured that way")
     return report
+
+
+def _mind_the_checkpoint(report: Report, asked: ValidateOptions) -> None:
+    if asked.checkpoint and isinstance(asked.candidate, str) and not table.is_file(asked.candidate):
+        for row in (row for row in report.failed_checks if row.name == "tensors"):
+            row.reason = "only MODEL gets --checkpoint, so the candidate has to load those weights itself"
 
 
 def _of_a_saved_run(model: str | nn.Module, asked: ValidateOptions, policy: Policy) -> Report:

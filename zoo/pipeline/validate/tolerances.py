@@ -36,7 +36,7 @@ def find(reference: Subject, case: Case, asked: ValidateOptions) -> Record:
 
 def _applying(names: list[str], case: Case, asked: ValidateOptions) -> Record:
     why_not = (
-        "records are for one step of the model's own code" * (case.candidate.is_port or asked.steps > 1)
+        "a record does not apply to other code, or to several steps" * (case.candidate.is_port or asked.steps > 1)
         or "records are for all outputs" * bool(asked.output)
         or "the candidate is rounded, so floors judge how much it loses" * bool(case.rounding)
     )

@@ -1,0 +1,66 @@
+"""Each row of a report in a sentence. docs/report.md has the same ones."""
+
+import re
+
+from zoo.validate.core.report import FLOAT_COPY
+
+MEANINGS = {
+    "tensors": "Each weight is the model's, apart from what its type rounds away",
+    "tied copies": "A second copy of a tied weight is the model's too",
+    "extra state": "What modules keep through get_extra_state is the model's",
+    "source": "The file's own note says that it was made from these weights",
+    "fine-tune": "The share of the change from the base that the candidate has",
+    "settings": "The config has the model's values",
+    "context length": "It takes texts as long as the model does",
+    "labels": "The classes have the model's names",
+    "generation config": "It has the model's settings for generating",
+    "sentence steps": "It pools and normalizes embeddings as the model does",
+    "tokenizer": "It cuts text into the model's tokens",
+    "chat template": "It turns a chat into the model's prompt",
+    "processor": "It prepares images and sound as the model does",
+    "outputs": "The relative error of the outputs, against the model in float64",
+    "outputs by part": "The same for each sample, token and channel alone, so that a small one can't hide",
+    "expected": "The outputs against those of --expect",
+    "layers": "The error of each layer alone, on the input that it got",
+    "nodes": "The error of each node of a graph alone, on the inputs that it got",
+    "inner values": "The values inside the optimized graph are right too",
+    "watched run": "It gives the same outputs whether or not zoo looks inside",
+    "decisions": "ReLUs, max pools and routers choose as in float64, except at a near tie",
+    "loss": "The error of the training loss",
+    "gradients": "The error of each gradient",
+    "layer gradients": "The error of each layer's gradients alone",
+    "unwatched gradients": "The gradients of a compiled step in which zoo changed nothing",
+    "buffers": "Running statistics after the step",
+    "update": "What the optimizer did to each weight",
+    "optimizer state": "Its momentum and other state",
+    "stable loss": "Over many steps, the loss does not blow up",
+    "equal replicas": "Data-parallel replicas end with the same weights",
+    "exact": "It has the same bits as the eager run",
+    "second call": "A second call leaves nothing over from the first",
+    "second step": "Nor does a second training step",
+    "batch sizes": "It is right for one sample, and for an odd number",
+    "other sizes": "It is right at other lengths and image sizes",
+    "varied inputs": "It heeds masks, token types and other inputs that were constant",
+    "large inputs": "It is right on inputs ten times as large",
+    "strided inputs": "It is right on channels-last or transposed inputs",
+    "strided step": "So is its training step",
+    "frozen step": "It trains right with batch norm's statistics frozen",
+    "dropout": "It has the model's dropout, at the same places and rates",
+    "cached decoding": "Decoding with a cache gives the logits of one full pass",
+    "left padding": "Prompts that are padded on the left give what each gives alone",
+    "far positions": "It is right past its sliding window, and far into a text",
+    "signal to noise": "The outputs against their error: 20 dB is an error of 10%, and 40 dB of 1%",
+    "top-1 agreement": "The share of samples or tokens with the model's best class",
+    "KL": "How far its predictions of the next token are from the model's. 0 is the same",
+    "cosine": "The cosine between its embeddings and the model's",
+    "centred cosine": "The same, without what all the embeddings have in common",
+    "ordered pairs": "The share of pairs of passages that keep their order",
+    "matched boxes": "The share of confident boxes that both sides find",
+    "long prompt": "A server's KL after a long prompt",
+    "repeated prefix": "Its KL when it has seen the start of the prompt before",
+    "concurrent requests": "Its KL on several requests at once",
+}
+
+
+def meaning_of(check: str) -> str | None:
+    return MEANINGS.get(re.sub(r"^\w+ (?=nodes$)", "", check.removeprefix(FLOAT_COPY)))
