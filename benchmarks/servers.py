@@ -16,7 +16,7 @@ FAULTS = {
     "F16 with a four-bit cache": ("cache", "F16", "-ctk", "q4_0", "-ctv", "q4_0", "--flash-attn", "on"),
     "F16 with a rotary base of 10,000": ("rotary base is 10,000", "F16", "--rope-freq-base", 10000),
     "Q4_0": ("weights have about four bits", "Q4_0"),
-    "F16 with another chat template": ("chat template", "F16", "--chat-template", "zephyr"),
+    "F16 with another chat template": ("chat template", "F16", "--no-jinja", "--chat-template", "zephyr"),
 }
 
 

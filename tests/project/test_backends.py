@@ -34,7 +34,7 @@ def test_a_file(name):
     zoo.convert_checkpoint("hf:repo", dest, **options)
     floors = {key: value for key, value in options.items() if key != "quantize"}
     verdicts = [zoo.validate_model(model, candidate=dest, batch_size=2, **floors).passed for model in ("repo", "other")]
-    assert verdicts == [True, False] and (name != "onnx" or zoo.validate_model(dest, batch_size=2).passed)
+    assert verdicts == [True, False] and (name != "onnx" or zoo.validate_model(dest, input_shape=(8,)).passed)
 
 
 def test_a_module(models):

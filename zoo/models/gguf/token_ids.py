@@ -9,8 +9,8 @@ from zoo.models.gguf.engine import Engine
 from zoo.models.gguf.splitting import flat
 from zoo.models.hard_texts import MOST_SPECIAL, first_difference, hard_texts
 
-OF_WORD_PIECES = "llama.cpp's WordPiece keeps only the first letter of a Korean syllable"
-_HANGUL = re.compile("[\uac00-\ud7a3]")
+OF_WORD_PIECES = "llama.cpp loses letters of Korean and Indic words, and reads words of over 100 letters"
+_LONG_WORD = re.compile(r"(\S{50})")
 
 
 def id_differences(engine: Engine, tokenizer: Any) -> dict[str, str | None]:
@@ -25,7 +25,8 @@ def id_differences(engine: Engine, tokenizer: Any) -> dict[str, str | None]:
     if {"type": "NFC"} in flat(steps.get("normalizer")):
         texts = {name: [unicodedata.normalize("NFC", text) for text in parts] for name, parts in texts.items()}
     if steps["model"].get("type") == "WordPiece":
-        texts = {name: [_HANGUL.sub("", text) for text in parts] for name, parts in texts.items()}
+        texts = {name: ["".join(filter(_is_kept_whole, text)) for text in parts] for name, parts in texts.items()}
+        texts = {name: [_LONG_WORD.sub(r"\1 ", text) for text in parts] for name, parts in texts.items()}
     return {
         f"ids of {name}": first_difference(
             [number for text in parts for number in tokenizer.encode(text, add_special_tokens=False).ids],
@@ -33,3 +34,8 @@ def id_differences(engine: Engine, tokenizer: Any) -> dict[str, str | None]:
         )
         for name, parts in texts.items()
     }
+
+
+def _is_kept_whole(letter: str) -> bool:
+    kinds = [kind for kind in map(unicodedata.category, unicodedata.normalize("NFD", letter)) if kind != "Mn"]
+    return len(kinds) < 2 and not any(kind.startswith("M") for kind in kinds)
