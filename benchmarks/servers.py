@@ -32,7 +32,7 @@ def files_in(folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first-seed", type=int, default=0)
-    parser.add_argument("--honest", type=int, default=10, help="runs of each honest server")
+    parser.add_argument("--honest", type=int, nargs=2, default=[4, 16], help="runs of F16 and of Q8_0")
     parser.add_argument("--faulty", type=int, default=3, help="runs of each fault")
     parser.add_argument("--long", type=int, help="tokens of the long prompt, in place of zoo's choice")
     parser.add_argument("--keep", help="a folder for the GGUF files")
@@ -41,7 +41,9 @@ def main():
         files_in(folder := Path(asked.keep or scratch))
         for name, (cause, kind, *options) in ({name: (None, *own) for name, own in HONEST.items()} | FAULTS).items():
             with serving(folder / f"{kind}.gguf", "--ctx-size", 8192, *options) as url:
-                for seed in range(asked.first_seed, asked.first_seed + (asked.faulty if cause else asked.honest)):
+                for seed in range(
+                    asked.first_seed, asked.first_seed + (asked.faulty if cause else asked.honest[kind != "F16"])
+                ):
                     report = zoo.validate_model(MODEL, server=url, seed=seed, input_shape=asked.long and (asked.long,))
                     is_right = cause in report.summary and not report.passed if cause else report.passed
                     wrong += not is_right

@@ -295,3 +295,12 @@ def test_a_half_that_passes_a_coupling_layer_unchanged_does_not_vouch_for_the_ot
         d, e = Split<axis=1, num_outputs=2>(j) y = Mul(d, e) }"""
     a, b = (written(text.replace("SLOPE", slope), f"{slope}.onnx") for slope in ("1.0", "1.1"))
     assert validate(a, candidate=b).culprit == "make_t"
+
+
+def test_a_heavy_graph_waits_in_a_file_and_is_widened_in_slices(monkeypatch):
+    for name in ("models.onnx.graph._HEAVY", "models.onnx.graph._LARGE"):
+        monkeypatch.setattr(f"zoo.{name}", 0)
+    monkeypatch.setattr("zoo.validate.backends.onnx.reference.evaluator._WIDENED_AT_ONCE", 50)
+    text, weights = "g (float[N,12] x) => (float[N,17] y) { y = MatMul(x, w) }", noise(12, 17)
+    assert zoo.validate_model(written(text, w=weights)).passed
+    assert not zoo.validate_model(written(text, w=weights), candidate=written(text, "b.onnx", w=weights * 1.01)).passed

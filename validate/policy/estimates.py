@@ -34,7 +34,8 @@ def of_a_fine_tune(found: FineTune) -> Iterator[tuple[Check, Figure]]:
             row.status, row.reason = FAILED, "it has the change more than once" if low > MOST_SHARE else None
         elif not is_shown:
             row.status = INCONCLUSIVE if found.has_to_show else NOT_OBSERVED
-            row.reason = f"rounding hides so small a change: the share's standard error is {shown(figure.standard_error or 0, 'share')}"
+            error = shown(figure.standard_error or 0, "share")
+            row.reason = f"rounding hides so small a change: the share's standard error is {error}"
         elif figure.value < LEAST_SHARE:
             row.allowances = ["blurred share"]
         if row.failures:

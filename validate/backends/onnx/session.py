@@ -27,6 +27,7 @@ from zoo.validate.backends.onnx.unrounding import NoFloatForm, unrounded, with_c
 from zoo.validate.backends.onnx.values import as_tensor, named_arrays
 from zoo.validate.core.findings import Gap
 from zoo.validate.core.runtime import HALVES, Observation, Profile, Refused, RunFailed, Runtime, Setup, Tensors
+from zoo.validate.core.spilling import return_free_memory
 from zoo.validate.devices import flags
 from zoo.validate.devices.accelerators import is_gpu
 
@@ -55,6 +56,7 @@ class OnnxRuntime(Runtime):
         self._narrow = None if is_unrounded else narrow_arithmetic(self.model())
         self.stored_type = HALVES.get(self._narrow or "")
         self.session = self._session()
+        return_free_memory()
         self._placement_checked = provider.is_cpu
         self.takes_any_batch_size = not any(
             isinstance(next(iter(one.shape), ""), int) for one in self.session.get_inputs()

@@ -1,9 +1,13 @@
 """A graph in a form that can be walked: sorted, with its functions inlined and its constants as arrays."""
 
 import copy
+import mmap
+import os
+import tempfile
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 import onnx
@@ -13,6 +17,8 @@ from onnx_ir.passes import common as passes
 
 from zoo.checkpoints.io.paths import beside, inside
 from zoo.errors import blaming
+
+_HEAVY, _LARGE = 256 << 20, 512 << 10  # bytes of all constants, and of one, from which they wait in a file
 
 
 def read_graph(path: Path) -> onnx.ModelProto:
@@ -45,8 +51,10 @@ class Graph:
             passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
             passes.NameFixPass()(model)
             self.model, self.nodes = model, list(model.graph)
-            stored = (value for body in model.graphs() for value in body.initializers.values())
-            self.constants = {value: self._detached(value) for value in stored}
+            stored = [value for body in model.graphs() for value in body.initializers.values()]
+            is_heavy = sum(value.const_value.nbytes for value in stored if value.const_value is not None) > _HEAVY
+            with tempfile.TemporaryFile(prefix="zoo-") as spare:
+                self.constants = {value: self._detached(value, spare if is_heavy else None) for value in stored}
         for node in model.graph.all_nodes():
             for name, item in list(node.attributes.items()):
                 if item.type == AttributeType.TENSOR:
@@ -65,7 +73,7 @@ class Graph:
         made = next(iter(results_of(node)), None)
         return str(node.name) if node.name in self._named or not made else f"{node.op_type} ({made.name})"
 
-    def _detached(self, value: Value) -> np.ndarray:
+    def _detached(self, value: Value, spare: IO[bytes] | None) -> np.ndarray:
         tensor = value.const_value
         assert tensor is not None
         if isinstance(tensor, onnx_ir.ExternalTensor):
@@ -74,12 +82,28 @@ class Graph:
             if tensor.dtype.bitwidth < 8:
                 return onnx_ir.PackedTensor(data, tensor.dtype, shape=tensor.shape).numpy()
             return data.view(tensor.dtype.numpy()).reshape(tensor.shape.numpy())
-        array = np.array(tensor.numpy())
+        array = _mapped(tensor.numpy(), spare) if spare and tensor.nbytes > _LARGE else np.array(tensor.numpy())
         if tensor.dtype == onnx_ir.DataType.STRING:
             value.const_value = onnx_ir.StringTensor(array, name=value.name)
             return np.char.decode(array.astype(bytes)).astype(object)
         value.const_value = onnx_ir.Tensor(array, tensor.dtype, name=value.name)
         return array
+
+
+def _mapped(array: np.ndarray, file: IO[bytes]) -> np.ndarray:
+    start = file.seek(0, os.SEEK_END)
+    start += file.write(bytes(-start % mmap.PAGESIZE))
+    file.write(array.tobytes())
+    file.flush()
+    return np.asarray(np.memmap(file, np.uint8, "c", start, array.nbytes)).view(array.dtype).reshape(array.shape)
+
+
+def let_go_of(constant: Any) -> None:
+    """If it is mapped, its pages leave this process until they are read again."""
+    while isinstance(constant, np.ndarray):
+        constant = constant.base
+    if isinstance(constant, mmap.mmap):
+        constant.madvise(mmap.MADV_DONTNEED)
 
 
 def results_of(node: Node) -> list[Value]:

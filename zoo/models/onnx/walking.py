@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir
 from onnx_ir import Node, Value
 
-from zoo.models.onnx.graph import bodies_of, reads
+from zoo.models.onnx.graph import bodies_of, let_go_of, reads
 
 Values = MutableMapping[Value, Any]
 
@@ -21,6 +21,7 @@ def in_turn(nodes: Sequence[Node], kept: Collection[Value], *tables: Values) -> 
     for node in nodes:
         yield node
         for value in (*reads(node), *node.outputs):
+            let_go_of(tables[0].get(value))
             for table in tables if last[value] is node and value not in kept else ():
                 (table.maps[0] if isinstance(table, ChainMap) else table).pop(value, None)
 

@@ -1,5 +1,6 @@
 """The part of a report that says what was judged, and where."""
 
+from zoo.checkpoints.checkpoint import listing
 from zoo.models.build import Model
 from zoo.validate.core.report import Report
 from zoo.validate.devices import accelerators, flags
@@ -14,7 +15,7 @@ def heading_of(
     runtime, batch = case.candidate.runtime, case.batch
     report = Report(model.record.name, model.weights, case.candidate.label, runtime.device_name)
     report.precision, report.executor, report.algorithms = runtime.precision, runtime.executor, algorithms
-    shapes = ", ".join(f"{name} {list(held.shape)}" for name, held in batch.tensors.items())
+    shapes = listing([f"{name} {list(held.shape)}" for name, held in batch.tensors.items()], 4)
     report.batch, report.task = f"{shapes} ({batch.kind})".lstrip(), case.task.name
     report.mapping, report.tolerances_detail, report.optimizer = model.mapping, record.detail, str(case.optimizer)
     report.attention = runtime.attention

@@ -22,6 +22,8 @@ from zoo.validate.backends.onnx.reference.operators.table import OPERATORS
 from zoo.validate.backends.onnx.structure import HALVES, TYPE_ATTRIBUTES
 from zoo.validate.backends.onnx.values import error, floats_as, is_float
 
+_WIDENED_AT_ONCE = 1 << 22
+
 
 class Evaluator(Walker):
     """A node that it can't compute is listed as `lacking`, and left to the runtime's own kernel."""
@@ -38,6 +40,11 @@ class Evaluator(Walker):
         return [floats_as(np.float64, held) for held in self.kernels.run(node, given)]
 
     def exactly(self, node: Node, operands: list[Any]) -> list[Any] | None:
+        if node.op_type == "MatMul" and operands[1].ndim == 2 and operands[1].size > _WIDENED_AT_ONCE:
+            left, parts = floats_as(np.float64, operands[0]), -(-operands[1].size // _WIDENED_AT_ONCE)
+            return [
+                np.concatenate([left @ floats_as(np.float64, one) for one in np.array_split(operands[1], parts, 1)], -1)
+            ]
         if node.op_type not in kinds.MOVERS | kinds.READ_NO_VALUES:  # A table is widened once its rows are picked.
             operands = [floats_as(np.float64, held) for held in operands]
         for way in (_own, _of_onnx) if not _needs_its_types(node, operands) else ():

@@ -16,6 +16,7 @@ from zoo.validate.backends.onnx.session import OnnxRuntime, in_piece, observed, 
 from zoo.validate.backends.onnx.values import is_float
 from zoo.validate.core.findings import Gap
 from zoo.validate.core.runtime import Observation, Runtime, Setup, Tensors, widened
+from zoo.validate.core.spilling import return_free_memory
 from zoo.validate.weights.assignment import FEWEST_VALUES
 
 _LACKING = "zoo has no float64 form of them, so the runtime's own results stand"
@@ -29,6 +30,7 @@ class ExactRuntime(Runtime):
     def __init__(self, plain: OnnxRuntime) -> None:
         super().__init__()
         self.plain, self.graph = plain, Graph(plain.model(), plain.path)
+        return_free_memory()  # The message that it was made from is as large as the weights.
         self.gaps = plain.gaps
         self.kernels = Kernels(self.graph, plain.provider)
         self.known: tuple[Any, Observation] | None = None  # a batch that has been through it, and the result
@@ -37,7 +39,9 @@ class ExactRuntime(Runtime):
     def weights(self) -> Tensors:
         """They share the graph's memory. Its few single numbers are code."""
         return {
-            str(value.name): torch.from_numpy(held if held.dtype.isbuiltin == 1 else held.astype(np.float32))
+            str(value.name): torch.from_numpy(
+                held if issubclass(held.dtype.type, np.floating) else held.astype(np.float32)
+            )
             for value, held in self.graph.constants.items()
             if is_float(held) and held.size >= FEWEST_VALUES and value.uses() and not str(value.name).startswith(PREFIX)
         }
