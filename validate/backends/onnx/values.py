@@ -40,8 +40,13 @@ def named_arrays(name: str, value: Any) -> Iterator[tuple[str, np.ndarray]]:
         yield name, np.asarray(value)
 
 
+def _is_numpys(array: np.ndarray) -> bool:
+    """False for bfloat16, float8 and int4. `isbuiltin` would be false for a type that names its byte order too."""
+    return array.dtype.type.__module__ == "numpy"
+
+
 def as_tensor(array: np.ndarray) -> torch.Tensor:
-    if array.dtype.isbuiltin != 1:
+    if not _is_numpys(array):
         array = array.astype(np.float32)
     is_usable = array.flags.writeable and min(array.strides, default=0) >= 0
     return torch.from_numpy(array if is_usable else array.copy())
@@ -59,7 +64,7 @@ def _error(found: np.ndarray, exact: np.ndarray, of_codes: bool) -> float:
     if found is exact or (not (is_float(exact) or of_codes) and np.array_equal(found, exact)):
         return 0.0
     if not is_float(exact):
-        kind = np.float64 if of_codes or exact.dtype.isbuiltin != 1 else np.int64
+        kind = np.float64 if of_codes or not _is_numpys(exact) else np.int64
         found, exact = found.astype(kind), exact.astype(kind)
     value, wanted = as_tensor(found), as_tensor(exact)
     if value.shape == wanted.shape and not metrics.is_finite(wanted):
