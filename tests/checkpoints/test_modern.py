@@ -139,6 +139,7 @@ def test_as_a_candidate(case):
             input_shape=(4,),
             checks="inference",
             device="cpu",
+            allow="llama.cpp",
         )
         assert report.passed == (like == answer(case))
 

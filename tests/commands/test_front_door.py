@@ -35,7 +35,7 @@ def test_help_has_examples_and_its_options_in_groups(cli, name):
     text = cli(name, "--help").out
     assert f"zoo {name}" in text.partition("Examples:\n")[2].splitlines()[0]
     ungrouped = {line.split()[0] for line in text.partition("\nOutput:\n")[2].splitlines() if line.startswith("  --")}
-    assert ungrouped <= {"--json", "--out"}
+    assert ungrouped <= {"--json", "--out", "--verbose"}
     if name in ("convert", "validate", "bench", "soak", "sweep"):
         assert sum(f"\n{title}:\n" in text for title in helping.GROUPS) >= 4
 
@@ -111,7 +111,7 @@ def test_a_wrong_name_is_refused_before_torch_is_imported(arguments, words):
 
 def test_the_terminal_shows_what_failed_and_verbose_shows_all(cli):
     Path("net.py").write_text("import torch\ndef make():\n    return torch.nn.Linear(4, 2)\n")
-    torch.save(torch.nn.Linear(4, 2).state_dict(), "trained.pt")
+    torch.save({"weight": torch.ones(2, 4), "bias": torch.ones(2)}, "trained.pt")
     assert "inference outputs" not in (brief := cli("validate", "net.py:make").out) and "--verbose" in brief
     assert "inference outputs" in cli("validate", "net.py:make", "--verbose").out
     failed = cli("validate", "net.py:make", "--checkpoint", "trained.pt", "--candidate", "net.py:make").out

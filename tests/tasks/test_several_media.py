@@ -95,7 +95,7 @@ def test_a_model_that_sees_exports():
     zoo.convert_checkpoint("./llava", "llava.onnx")
     assert onnx.load("llava.onnx").graph.input[0].type.tensor_type.shape.dim[1].dim_param == "sequence"
     report = judge("./llava", candidate="llava.onnx")
-    assert report.passed and "3,32,32" in report.batch, report.summary
+    assert report.passed and "3, 32, 32" in report.batch, report.summary
 
 
 @pytest.mark.parametrize(

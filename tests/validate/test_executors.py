@@ -91,6 +91,7 @@ def test_exact_lists_every_tensor_that_differs(cli):
         "--executor",
         "channels-last",
         "--exact",
+        "--verbose",
         "--device",
         "cpu",
     )

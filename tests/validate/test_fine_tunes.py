@@ -140,3 +140,12 @@ def test_an_adapter_is_a_model_and_names_its_base(cli):
     assert "--base" in cli("validate", "adapter/").err
     assert cli("validate", "adapter/", "--base", "base", "--checks", "inference", "--probe", "none").status == 0
     assert "--candidate" in cli("validate", "merged", "--base", "base").err
+
+
+def test_a_head_that_was_untied_is_a_fine_tune_too():
+    model = save_repo("LlamaForCausalLM", "base", **SIZES, tie_word_embeddings=True)
+    save_repo("LlamaForCausalLM", "tuned", **SIZES, tie_word_embeddings=True)
+    model.config.tie_word_embeddings = False
+    model.lm_head.weight = nn.Parameter(model.lm_head.weight + 0.01 * torch.randn_like(model.lm_head.weight))
+    model.save_pretrained("tuned")
+    assert share(judged("tuned/model.safetensors", base="base")).error == pytest.approx(1)

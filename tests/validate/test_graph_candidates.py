@@ -222,7 +222,10 @@ def test_a_folder_stands_for_its_graph_and_gives_its_tokenizer(sources):
     Path("data").mkdir()
     Path("data/lines.txt").write_text("red fox\nfox fox red\n")
     report = zoo.validate_model("bert", data="data", device="cpu")
-    assert report.passed and (report.task, report.batch) == ("embed", "2,3 and 2,3 and 2,3 (data)")
+    assert report.passed and (report.task, report.batch) == (
+        "embed",
+        "input_ids [2, 3], attention_mask [2, 3], token_type_ids [2, 3] (data)",
+    )
     Path("bert/onnx/model.onnx").rename("bert/onnx/first.onnx")
     with pytest.raises(zoo.BadInput, match=r"several graphs.*bert/onnx/first\.onnx"):
         zoo.validate_model("bert", device="cpu")

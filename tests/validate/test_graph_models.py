@@ -215,7 +215,7 @@ def test_what_the_signature_leaves_open_is_asked_for(inputs, words):
 def test_sizes_follow_their_names_and_tokens_their_table():
     text = "g (int64[N,T] ids, float[N,T,4] more) => (float[N,T,4] y) { e = Gather(table, ids) y = Add(e, more) }"
     path = written(text, table=noise(9, 4))
-    assert validate(path, input_shape=(5,)).batch == "8,5 and 8,5,4 (noise)"
+    assert validate(path, input_shape=(5,)).batch == "ids [8, 5], more [8, 5, 4] (noise)"
     with pytest.raises(zoo.BadInput, match="can't have the shape"):
         validate(path, input_shape=(5, 5))
     with pytest.raises(zoo.BadInput, match="lacks more"):
@@ -227,7 +227,7 @@ def test_inputs_may_have_any_name_and_a_fixed_batch_is_fed_in_pieces():
     model.graph.input[0].name = model.graph.node[0].input[0] = "Input.1:0"
     onnx.save(model, "a.onnx")
     np.savez("batch.npz", **{"Input.1:0": noise(3, 16, kind=np.float64)})
-    assert validate().batch == "1,16 (noise)" and validate(inputs="batch.npz").passed
+    assert validate().batch == "Input.1:0 [1, 16] (noise)" and validate(inputs="batch.npz").passed
 
 
 def test_a_damaged_or_invalid_graph_is_bad_input():

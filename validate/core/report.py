@@ -163,7 +163,9 @@ class Report:
         stages = [check.stage for check in self.checks if check.compared and not check.allowed]
         seen = [words for stage, words in _STAGES.items() if stage in stages]
         text = f"passed: {_joined(seen)} {'match' if seen[1:] or 'weights' in stages else 'matches'} the model"
-        gaps = {kind: [gap.what.partition(":")[0] for gap in self.unchecked if gap.kind == kind] for kind in GAPS}
+        compared = {f"{check.stage} {check.name}" for check in self.checks if check.compared}
+        named = [(gap.kind, gap.what.partition(":")[0]) for gap in self.unchecked]
+        gaps = {kind: ["some " * (what in compared) + what for of, what in named if of == kind] for kind in GAPS}
         more = {
             "Allowed to differ": [check.name for check in self.checks if check.allowed],
             "Not seen in this run": gaps[NOT_OBSERVED],

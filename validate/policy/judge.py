@@ -119,7 +119,7 @@ class Policy:
                 granted[name] = Granted(accepted, LIBRARY.name, LIBRARY)
         # What an allowance explains whole leaves no error, and no limit to show.
         errors = {name: 0.0 if granted[name].limit == math.inf else error for name, error in found.errors.items()}
-        worst = max(errors, key=lambda name: errors[name] / (granted[name].limit or 1.0))
+        worst = max(errors, key=lambda name: (math.isnan(errors[name]), errors[name] / (granted[name].limit or 1.0)))
         least = limits.of(found.name, found.arithmetic).least
         limit, source, _ = granted[worst] if granted[worst].limit < math.inf else Granted(least)
         row = Check(found.stage, found.name, PASSED, worst, float(errors[worst]), limit, source, compared=len(errors))

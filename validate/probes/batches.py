@@ -49,7 +49,8 @@ def other_sizes(trial: Trial) -> Variations:
         for new in dict.fromkeys(map(tuple, wanted)):
             other = _resized(batch, dict(zip(axes, zip(sizes, new, strict=True), strict=True)), trial.setup.seed)
             is_affordable = sum(held.numel() for held in other.tensors.values()) <= _MOST_VALUES
-            if list(new) != sizes and (is_affordable or new[0] < sizes[0]) and trial.case.task.can_afford(other):
+            is_valid = list(new) != sizes and not _cuts_off_an_index(batch, sizes[-1], new[-1])
+            if is_valid and (is_affordable or new[0] < sizes[0]) and trial.case.task.can_afford(other):
                 yield f"a batch of shape {other.shape}", replace(trial.setup, batch=other)
 
 
@@ -124,6 +125,13 @@ def _axes(batch: Batch) -> list[tuple[int, ...]]:
     """Of the first input. The reference refuses those that can't vary."""
     rank = next((held.ndim for held in batch.tensors.values()), 0)
     return [tuple(range(2, rank))] if rank > 3 else [(axis,) for axis in range(1, rank)]
+
+
+def _cuts_off_an_index(batch: Batch, old: int, new: int) -> bool:
+    """Beside scores, integers may be classes or lengths, and kernels such as CTC's read past the end unchecked."""
+    first, *others = batch.tensors.values()
+    integers = (held for held in others if held.dtype in (torch.int32, torch.int64) and held.numel())
+    return first.is_floating_point() and first.ndim <= 3 and any(new <= int(held.max()) < old for held in integers)
 
 
 def _resized(batch: Batch, sizes: dict[int, tuple[int, int]], seed: int) -> Batch:

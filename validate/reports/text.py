@@ -52,6 +52,7 @@ def in_brief(report: Report) -> tuple[Report, list[str]]:
         *(f"quality: {figure}" for figure in deciding),
         *gaps[:_MOST_SHOWN],
         *[f"not observed: {len(gaps) - _MOST_SHOWN} more"] * (len(gaps) > _MOST_SHOWN),
+        *(f"note: {note}" for note in report.notes[-2:] if not report.passed),  # They say what was not written.
         f"{counts}. --verbose shows each"
         + f", and {len(report.notes)} notes" * (len(report.notes) > 1)
         + ", and a note" * (len(report.notes) == 1),

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 import torch
 
+from zoo.validate.core.findings import Evidence
 from zoo.validate.policy.allowances import LEAST_GAIN_DB, NEAREST_TIMES
 from zoo.validate.weights import rounding
 from zoo.validate.weights.assignment import Match
@@ -23,6 +24,8 @@ _VALUES_TO_LOOK_AT = 1 << 18
 
 def of_other_values(matches: Sequence[Match], effects: Effects) -> list[Match]:
     doubted = [match for match in matches if match.fair and _looks_so(match)]
+    if any(match.evidence is Evidence.CORRECTED for match in matches):
+        doubted = [match for match in doubted if not _has_calibrated_scales(match)]
     if not doubted:
         return []
     as_stored = effects.of(restored([(match, match.weight.values) for match in doubted]))
@@ -49,6 +52,17 @@ def _looks_so(match: Match) -> bool:
     # Past this, the outputs show whether it is compensation: see the allowance `compensated rounding`.
     usual = rounding.to_nearest(weight.encoding, exact) - exact
     return bool((weight.values - exact).norm() < NEAREST_TIMES * usual.norm())
+
+
+def _has_calibrated_scales(match: Match) -> bool:
+    """A plain rounding takes each channel out to the same last code, or over the same span of codes."""
+    if getattr(match.weight.encoding, "axis", None) is None or (runs := _runs(match, match.weight.values)) is None:
+        return False
+    ordered = runs[: -(-_VALUES_TO_LOOK_AT // runs.shape[1])].sort(1)[0]
+    gaps = ordered.diff()
+    step = gaps.masked_fill(gaps <= 0, math.inf).amin(1)
+    reaches = ((size / step).round() for size in (ordered.abs().amax(1), ordered[:, -1] - ordered[:, 0]))
+    return all(((codes - codes.median()).abs() > 1).float().mean() > 0.25 for codes in reaches)
 
 
 def _runs(match: Match, values: torch.Tensor) -> torch.Tensor | None:

@@ -4,7 +4,7 @@ from typer import Option
 
 from zoo.cli import parameters
 from zoo.cli.output import say, say_json, say_table, say_verdict
-from zoo.options import ABOUT_THE_VERDICT, ValidateOptions
+from zoo.options import ABOUT_THE_VERDICT, BatchOptions, ValidateOptions
 from zoo.plain import human_size
 
 EXAMPLES = ("zoo bench resnet18 --executor eager,channels-last --checks inference",)
@@ -27,6 +27,7 @@ def command(
     """Measure speed and memory. --device, --executor, --precision and --algorithms take lists with commas."""
     from zoo.pipeline.names import check_names
 
+    BatchOptions(batch_size=keywords["batch_size"], input_shape=keywords["input_shape"])  # refuses a huge one
     check_names(model, keywords)
     from zoo.pipeline.bench import bench
 

@@ -10,7 +10,8 @@ GROUPS = {
     "What to write": "--to --dtype --quantize --keep-float --reduce-range --base --strip-prefix --drop-tied "
     "--shard-size --force",
     "ONNX": "--opset --dynamic --kv-cache",
-    "What to run": "--all --candidate --checks --probe --device --precision --executor --algorithms",
+    "What to run": "--all --candidate --checks --probe --device --provider --precision --executor --algorithms",
+    "A server": "--server --server-model --server-timeout",
     "The model": "--model --checkpoint --key --map --model-arg --random-weights --seed --task",
     "Inputs": "--data --inputs --input-shape --batch-size",
     "Training": "--loss --optimizer --steps --freeze-norm",

@@ -14,7 +14,7 @@ EXAMPLES = (
     "zoo validate net.py:make --checkpoint weights.pt --out parity",
     "zoo validate smollm2_135m --server http://127.0.0.1:8080",
 )
-_ALWAYS = ("model", "candidate", "run", "batch")
+_ALWAYS = ("model", "candidate", "run", "attention", "batch")
 
 
 @parameters.with_flags(ValidateOptions)

@@ -74,7 +74,7 @@ class Judge:
         """Batches after the first are for the outputs alone."""
         plan = Plan(stages, rounding=rounding)
         case = Case(self.task, self.reference.standard, candidate, batches[0], plan, self.asked.seed, samples)
-        case = replace(case, base=self.base if rounding else None)
+        case = replace(case, base=self.base if rounding and self.base and self.base.weights else None)
         with _discarding():
             self.report, *_ = reports = [self._judged(case if one is case.batch else case.on(one)) for one in batches]
         for option in given(self.asked, *unused_floors(self.report)):

@@ -32,7 +32,7 @@ def base_of(given: str | os.PathLike[str] | torch.nn.Module, reference: Subject,
             changed[name] = (
                 held if held.dtype == exact.dtype else held.to(widened(exact[:0] if exact.ndim else exact).dtype)
             )
-    if not changed:
+    if not changed and has_to_show:
         how = "has the model's own weights" if paired else "has none of the model's tensors"
         raise BadInput(f"the base {how}, so there is no fine-tune to look for. MODEL is the one that was trained.")
     return Base(changed, has_to_show)
@@ -43,7 +43,9 @@ def _weights_of(given: str | os.PathLike[str] | torch.nn.Module, reference: Subj
         return {name: held.cpu() for name, held in given.state_dict().items() if isinstance(held, torch.Tensor)}
     is_a_model = sources.is_model(given) or sources.model_in(given) or graph_of(given, ModelOptions())
     if is_a_model:
-        return table.open_reference(os.fspath(given), Request()).standard.weights
+        base = table.open_reference(os.fspath(given), Request()).standard
+        tied = {name: base.weights[own] for name, own in base.aliases.items() if own in base.weights}
+        return base.weights | tied  # A fine-tune may have untied them.
     with sources.open_file_source(given) as file:
         try:
             fitted = fit_module(reference.model.record, file, reference.model.module, None).weights
