@@ -3,6 +3,9 @@
 The stock libraries say whether the model changed. zoo, with default options, stands beside `assert_close` on one batch
 at the tightest tolerance that passes the honest runs. It exits 1 if zoo catches under 99% of a kind, or fails an
 honest run.
+
+The oracle runs many inputs, and for a source also a cache and a training step. A mutant that can't be loaded, or raises
+on an ordinary batch, is drawn again. Honest runs are rewrites that keep the meaning, and folders must pass --strict.
 """
 
 import argparse

@@ -3,6 +3,10 @@
 By default: faults in the layers of three models, and zoo beside the two usual rules on the same runs. It exits 1 if zoo
 misses a fault, fails an honest port, or names the right layer for fewer than 90% of the faults.
 With --by-kind: every kind of candidate, on tiny models and faults that are drawn from seeds.
+
+Such a fault scales, shrinks, shifts or disturbs some rows of one tensor, or changes one activation. Its size is drawn
+between the table's and 100%: as a share of the tensor's largest value, reached or not, or by its effect on the outputs.
+It counts as caught only by a check other than the floors. A row is held to its weakest member, such as bf16.
 """
 
 import argparse

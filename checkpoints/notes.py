@@ -1,4 +1,23 @@
-"""zoo's note inside a file: provenance, and what a format of plain named arrays can't say by itself."""
+"""zoo's note inside a file: provenance, and what a format of plain named arrays can't say by itself.
+
+It is `__metadata__["zoo"]` in safetensors, `metadata["zoo"]` in a shard index, the member `archive/zoo.json` of a torch
+zip, and the key `zoo` in ONNX and GGUF. In npz it follows `zoo:` in the zip's comment, and past 65,535 bytes goes on in
+the members' comments.
+
+version          2 if it has `quantized`, and otherwise 1.
+provenance       `source`, `hash` (`sha256:` up to 512 MiB, then `xxh128:`), `options` and `zoo`. A calibrated file has
+                 `weights` too: two sums with fixed signs for each of the source's matrices.
+ties             Lists of names that are one tensor.
+quantized        For each name, its `axis` or null, and the names of its `codes`, `scale` and `zero_point` arrays.
+                 Version 1 has no `codes`: they are under the name itself.
+entries          The state dict's structure, where it is not just the stored arrays: "tensor", {"torch": dtype or
+                 scheme}, {"value": ...}, {"tuple": [...]}, {"list": [...]}, {"dict": [[key, ...], ...]} or
+                 {"packed": [class, ...]}. A tensor inside one is stored as NAME.0 or NAME.key.
+module_metadata  torch's `_metadata`.
+metadata         The source's text metadata, in npz and torch files.
+widened          In npz, the true types of arrays that are stored as float32.
+order            In an index with --drop-tied, all names in order.
+"""
 
 import json
 from typing import Any

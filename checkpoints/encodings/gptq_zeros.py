@@ -1,4 +1,10 @@
-"""The zero points of GPTQ's first format. They are stored one too low, and writers differ in how they subtract."""
+"""The zero points of GPTQ's first format. They are stored one too low, and writers differ in how they subtract.
+
+The config's `meta.quantizer` names the writer. GPTQModel subtracts from whole words, so that a 0 borrows from its
+neighbour. With 3 bits it used other constants up to 6.0.3, and takes one from each field since 7.0.0: a release between
+them is refused unless the zero points are symmetric. Any other takes one from each field, but AutoGPTQ's packer spills
+a 0 over its neighbours, so a layer with a zero point of 0 is refused. `gptq_v2` stores them as they are.
+"""
 
 import re
 from collections.abc import Mapping

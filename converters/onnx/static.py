@@ -1,4 +1,4 @@
-"""Calibrated int8 as a QDQ graph. docs/quantization.md describes the method.
+"""Calibrated int8 as a QDQ graph. docs/rounding.md describes the method.
 
 The graph is walked once, a node at a time, on all calibration samples. Each value is kept twice: as the float model
 computes it, and as the nodes quantized so far do, so that every layer is fitted to the input that it will really get.

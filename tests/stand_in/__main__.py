@@ -1,4 +1,8 @@
-"""Runs Python on the stand-in: python tests/stand_in [OPTIONS] -m zoo validate mlp --random-weights --device gpu"""
+"""Runs Python on the stand-in: python tests/stand_in [OPTIONS] -m zoo validate mlp --random-weights --device gpu
+
+scripts/gpu-check runs here too, with `--size 64`. Its step executor-compile fails, since Inductor asks for the driver,
+and executor-onnxruntime is reported as not run.
+"""
 
 import argparse
 import os

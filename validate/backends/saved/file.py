@@ -1,4 +1,12 @@
-"""What one machine computed, in a safetensors file that another machine can judge."""
+"""What one machine computed, in a safetensors file that another machine can judge.
+
+Its metadata `zoo_run` is JSON with `version`, `settings` (with the libraries' versions), `batch`, `own_weights`,
+`decoded`, `runs`, `probes`, `checks` and `unchecked`, and `zoo_run_digest` guards it all.
+
+Version 3 does not say what rounding does to each layer. Version 2 has no probes, and does not say whether what it left
+out applies, so that counts as not observed. Version 1 has no `decoded`, `checks` or `unchecked`, so its weights are
+compared when it is read.
+"""
 
 import json
 from collections.abc import Callable, Collection

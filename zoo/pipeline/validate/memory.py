@@ -1,4 +1,4 @@
-"""Says before a validation starts that it can't fit. docs/language-models.md has the measurements behind this."""
+"""Says before a validation starts that it can't fit. docs/measurements.md has the figures behind this."""
 
 import resource
 from contextlib import suppress
