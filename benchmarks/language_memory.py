@@ -1,6 +1,6 @@
 """The peak memory of validating Llama models with random weights, beside a plain float64 run of the same batch.
 
---quantizing is the peak of making them int4-weights.
+--quantizing is the peak of making them int4-weights, and --candidates of judging their int8 file, and a copy.
 """
 
 import argparse
@@ -78,11 +78,27 @@ def quantizing(name):
         return Path(source, "model.safetensors").stat().st_size, cost
 
 
+def candidates(name):
+    """The bytes of both sides' weights, and the cost, for each kind. Random weights agree on no best token."""
+    with tempfile.TemporaryDirectory() as scratch:
+        source, lenient = Path(scratch, "source"), ["--device", "cpu", "--min-agreement", "0"]
+        subprocess.run([sys.executable, __file__, "--write", name, "bfloat16", source], check=True)
+        subprocess.run([sys.executable, __file__, "--write", name, "bfloat16", f"{scratch}/bf16"], check=True)
+        subprocess.run(
+            [*ZOO, "convert", source, f"{scratch}/int8.safetensors", "--quantize", "int8-weights"], check=True
+        )
+        for candidate, file in (("int8.safetensors", ""), ("bf16", "model.safetensors")):
+            size = sum(path.stat().st_size for path in (source / "model.safetensors", Path(scratch, candidate, file)))
+            judge = [*ZOO, "validate", source, "--candidate", Path(scratch, candidate), "--checks", "inference"]
+            yield candidate, size, measure({"zoo": [*judge, *lenient[: 2 if file else 4]]}, 1)["zoo"]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--inference", nargs="*", default=["100M", "1B", "3B"], choices=SIZES)
     parser.add_argument("--training", nargs="*", default=["100M", "1B"], choices=SIZES)
     parser.add_argument("--quantizing", nargs="*", default=["1B"], choices=SIZES)
+    parser.add_argument("--candidates", nargs="*", default=["1B"], choices=SIZES)
     parser.add_argument("--write", nargs=3, help=argparse.SUPPRESS)
     asked = parser.parse_args()
     if asked.write:
@@ -106,6 +122,9 @@ def main():
         size, cost = quantizing(name)
         above = (cost.peak_bytes - size) / gib
         print(f"\nQuantizing {name}, of {size / gib:.2f} GiB: {cost}, which is {above:.2f} GiB above the weights")
+    for name in asked.candidates:
+        for kind, size, cost in candidates(name):
+            print(f"\n{name} as {kind}: {cost}, {(cost.peak_bytes - size) / gib:.2f} GiB above both sides' weights")
     if not asked.training:
         return
     empty = peaks("empty", "float32", "training", with_peer=False)[1]["zoo"].peak_bytes

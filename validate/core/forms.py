@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 
+from zoo.models.paging import paged
 from zoo.validate.core.origins import Origin
 
 Arrangement = Callable[[torch.Tensor], torch.Tensor]
@@ -83,9 +84,10 @@ class Form:
         for part, piece in zip(self.parts, self.pieces(values), strict=True):
             whole = part.origin.values
             if part.arrange is as_it_is:
-                into[part.origin] = piece.reshape(whole.shape).to(whole.dtype)
+                into[part.origin] = paged(piece.reshape(whole.shape).to(whole.dtype).contiguous())
             else:
-                into[part.origin] = into.get(part.origin, whole).put(part.places, piece.flatten().to(whole.dtype))
+                so_far = into.get(part.origin, whole)
+                into[part.origin] = paged(so_far.put(part.places, piece.flatten().to(whole.dtype)))
 
 
 def solved(restored: dict[Origin, torch.Tensor]) -> dict[str, torch.Tensor]:

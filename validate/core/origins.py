@@ -30,6 +30,6 @@ class Survey:
 def stored_origins(weights: Mapping[str, torch.Tensor], saved: Collection[str]) -> dict[str, Origin]:
     def origin(name: str) -> Origin:
         matrix = name.removesuffix("bias") + "weight" if name.endswith("bias") else None
-        return Origin(name, weights[name], (name,), torch.clone, name not in saved, matrix=matrix)
+        return Origin(name, weights[name], (name,), torch.detach, name not in saved, matrix=matrix)
 
     return {name: origin(name) for name in weights}

@@ -12,8 +12,8 @@ from zoo.checkpoints.encodings.table import decode
 from zoo.checkpoints.huggingface.configs import QUANTIZATION
 from zoo.checkpoints.tensor import Encoding, Tensor
 from zoo.models.matching import COUNTER
+from zoo.models.paging import in_float32
 from zoo.models.torch_state import from_torch, to_torch
-from zoo.validate.core.runtime import widened
 
 EXTRA_STATE = "_extra_state"
 _COMPENSATING_MODES = ("int8-static", "int4-weights", "q4_0", "q4_k")
@@ -49,7 +49,7 @@ def decoded(name: str, stored: Tensor | torch.Tensor, counterpart: str | None = 
     else:
         tensor, encoding = decode(stored if isinstance(stored, Tensor) else from_torch(stored))
         values = to_torch(tensor)
-    return Weight(name, widened(values), encoding, counterpart)
+    return Weight(name, in_float32(values), encoding, counterpart)
 
 
 def stored_in(tensors: Mapping[str, Tensor | torch.Tensor], counterparts: Mapping[str, str]) -> tuple[Weight, ...]:

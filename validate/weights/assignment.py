@@ -17,6 +17,7 @@ from zoo.validate.weights import rounding
 from zoo.validate.weights.counterparts import Counterparts, with_rows_of
 
 FEWEST_VALUES = 8  # A graph's smaller tensors are taken for numbers in its code, unless they are a weight.
+_MOST_AT_ONCE, _BLOCK = 1 << 25, 256  # values; a slice has a multiple of this many rows, and cuts no block of scales
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,10 +49,31 @@ def measure(weight: Weight, form: Form, exact: torch.Tensor, fitted: bool = Fals
         return Match(weight, form, 0.0)
     if values.shape != exact.shape or not exact.is_floating_point():
         return Match(weight, form, metrics.error(values, exact), computed)
-    steps = rounding.steps_of(weight.encoding, exact)
+    if exact.ndim == 2 and exact.numel() > _MOST_AT_ONCE and not computed and rounding.is_by_row(weight.encoding):
+        return _in_slices(weight, form, exact)
+    return _rounded(weight, form, exact, computed)
+
+
+def _in_slices(weight: Weight, form: Form, exact: torch.Tensor) -> Match:
+    """Of a large table, whose comparison would take several copies of it. The worst slice stands for it."""
+    count = _BLOCK * max(_MOST_AT_ONCE // 8 // _BLOCK // exact.shape[1], 1)
+    largest = max(float(rows.nan_to_num(0, 0, 0).abs().max()) for rows in exact.split(count))
+    slices = enumerate(zip(weight.values.split(count), exact.split(count), strict=True))
+    found = [
+        _rounded(replace(weight, values=own), form, rows, False, largest, at * count) for at, (own, rows) in slices
+    ]
+    worst = max(found, key=lambda one: (not one.fair, one.evidence is Evidence.FITTED, one.error))
+    return replace(worst, weight=weight)
+
+
+def _rounded(
+    weight: Weight, form: Form, exact: torch.Tensor, computed: bool, largest: float = 0.0, first_row: int = 0
+) -> Match:
+    """`largest` is that of the whole tensor, where this is a slice."""
+    values, steps = weight.values, rounding.steps_of(weight.encoding, exact, largest)
     if computed and weight.is_lossy and not weight.encoding.quantized:
         steps = COMPUTED_STEPS * steps.clamp(min=float(steps.mean()))  # It may have been computed in its narrow type.
-    match = Match(weight, form, rounding.excess(values, exact, steps), computed)
+    match = Match(weight, form, rounding.excess(values, exact, steps, largest, first_row), computed)
     if match.fair or not weight.encoding.quantized:
         return match
     if rounding.is_compensated(values, exact, steps):

@@ -124,7 +124,7 @@ def _worse_than_the_nearest(unmoved: list[Match], effects: Effects) -> list[Matc
     if not doubted:
         return []
     as_stored = effects.of(restored([(match, match.weight.values) for match in doubted]))
-    nearest = effects.of(restored([(one, rounding.to_nearest(one.weight.encoding, one.form.exact)) for one in doubted]))
+    nearest = effects.of(restored((one, rounding.to_nearest(one.weight.encoding, one.form.exact)) for one in doubted))
     return [] if as_stored >= nearest - 20 * math.log10(NEAREST_TIMES) else doubted
 
 

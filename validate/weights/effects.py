@@ -4,7 +4,8 @@ import math
 from collections.abc import Collection
 from functools import cache, cached_property
 
-from zoo.validate.core.runtime import RunFailed, Runtime, Setup, Tensors, widened
+from zoo.models.paging import in_float32
+from zoo.validate.core.runtime import RunFailed, Runtime, Setup, Tensors
 from zoo.validate.measure import quality
 from zoo.validate.measure.case import Case
 from zoo.validate.policy.allowances import MUCH_FURTHER_DB
@@ -15,7 +16,7 @@ _CLOSEST_DB = 120  # float32 itself
 class Effects:
     def __init__(self, case: Case) -> None:
         self.case, self.reference = case, case.reference
-        weights = {name: widened(held) for name, held in self.reference.weights.items()} | self.reference.packed
+        weights = {name: in_float32(held) for name, held in self.reference.weights.items()} | self.reference.packed
         self.setup = Setup(case.batch, weights, seed=case.seed)
         self.survey = cache(lambda: self.reference.survey(self.setup))
 

@@ -1,6 +1,6 @@
 """A tensor that is further off than its encoding explains is a fault, unless other tensors make up for it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -61,7 +61,7 @@ def explain(matches: Sequence[Match], unpaired: Sequence[Weight], effects: Effec
     return found
 
 
-def restored(pairs: Sequence[tuple[Match, torch.Tensor]]) -> Tensors:
+def restored(pairs: Iterable[tuple[Match, torch.Tensor]]) -> Tensors:
     """The reference's tensors, as they would be with these values."""
     by_origin: dict[Origin, torch.Tensor] = {}
     for match, values in pairs:

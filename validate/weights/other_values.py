@@ -29,9 +29,7 @@ def of_other_values(matches: Sequence[Match], effects: Effects) -> list[Match]:
     if not doubted:
         return []
     as_stored = effects.of(restored([(match, match.weight.values) for match in doubted]))
-    return (
-        doubted if as_stored < effects.of(restored([(one, _in_order(one)) for one in doubted])) + LEAST_GAIN_DB else []
-    )
+    return doubted if as_stored < effects.of(restored((one, _in_order(one)) for one in doubted)) + LEAST_GAIN_DB else []
 
 
 def _looks_so(match: Match) -> bool:

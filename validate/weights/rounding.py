@@ -26,12 +26,21 @@ _RUN = 32
 _WORTH_A_WORD = 1e-4
 
 
-def steps_of(encoding: Encoding, exact: torch.Tensor) -> torch.Tensor:
+def is_by_row(encoding: Encoding) -> bool:
+    """Whether a matrix's steps are the same when its rows are taken 256 at a time."""
+    if (block := getattr(encoding, "block", None)) is None:
+        return not encoding.quantized or getattr(encoding, "axis", None) == 0
+    of_scales = getattr(encoding, "of_scales", None)
+    is_local = isinstance(block, tuple) and 256 % (1, *block)[-2] == 0
+    return is_local and (of_scales is None or is_by_row(of_scales))
+
+
+def steps_of(encoding: Encoding, exact: torch.Tensor, largest: float = 0.0) -> torch.Tensor:
     finite = exact.nan_to_num(0, 0, 0).contiguous()
     steps = torch.as_tensor(encoding.steps(finite.numpy())).to(exact.dtype)
     if encoding.name == "float16":
         return steps.clamp(min=LEAST_HALF_STEP)
-    return steps.clamp(min=LEAST_STEP * float(finite.abs().max())) if encoding.quantized else steps
+    return steps.clamp(min=LEAST_STEP * (largest or float(finite.abs().max()))) if encoding.quantized else steps
 
 
 def to_nearest(encoding: Encoding, exact: torch.Tensor) -> torch.Tensor:
@@ -56,7 +65,9 @@ def is_neutral(values: torch.Tensor) -> bool:
     return not values.any() or bool((values == 1).all())
 
 
-def excess(values: torch.Tensor, exact: torch.Tensor, steps: torch.Tensor) -> float:
+def excess(
+    values: torch.Tensor, exact: torch.Tensor, steps: torch.Tensor, largest: float = 0.0, first: int = 0
+) -> float:
     """The worst error beyond half a step, relative to its own row's largest value."""
     if not (exact.is_floating_point() and values.is_floating_point()):
         return metrics.error(values, exact)
@@ -69,14 +80,14 @@ def excess(values: torch.Tensor, exact: torch.Tensor, steps: torch.Tensor) -> fl
         return metrics.broken(
             "it holds NaN or infinity" + ("" if metrics.is_finite(exact) else ", or the reference does")
         )
-    scales = _rows(sizes).amax(1).clamp(min=max(LEAST_ROW * float(sizes.max()), 1e-30))
-    if not sizes.any():
+    scales = _rows(sizes).amax(1).clamp(min=max(LEAST_ROW * (largest or float(sizes.max())), 1e-30))
+    if not (largest or sizes.any()):
         scales = torch.ones_like(scales)
     errors = _rows(difference).amax(1) / scales
     worst, far = float(errors.max()), (errors > errors.max() / 100).nonzero().flatten()
     if worst < _WORTH_A_WORD or 2 * len(far) > len(errors):
         return worst
-    return metrics.Explained(worst, f"most of it in {len(far)} of {len(errors)} rows, from row {int(far[0])}")
+    return metrics.Explained(worst, f"most of it in {len(far)} of {len(errors)} rows, from row {first + int(far[0])}")
 
 
 def is_within_steps(values: torch.Tensor, exact: torch.Tensor, steps: torch.Tensor) -> bool:

@@ -25,6 +25,7 @@ SWEEP_FOLDER = "zoo-sweep"
 INTERNAL_ERROR = InternalError.exit_status
 INTERRUPTED = interrupts.STATUS
 READER_GONE = 141
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000  # At Python's 700, a tenth of an import or a trace goes to the collector.
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -53,6 +54,7 @@ def main(arguments: Sequence[str]) -> int:
 
 def run() -> None:
     progress.enabled = True
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     output.prepare_streams()
     try:
         with interrupts.handled():

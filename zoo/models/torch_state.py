@@ -12,6 +12,7 @@ from zoo.checkpoints.dtypes import DTYPES
 from zoo.checkpoints.tensor import Quantization, Tensor, chunks_of
 from zoo.errors import BadInput
 from zoo.models import qint8
+from zoo.models.paging import paged
 
 
 def to_state_dict(
@@ -49,7 +50,8 @@ def to_torch(tensor: Tensor) -> torch.Tensor:
     dtype = getattr(torch, tensor.dtype)
     if not tensor.size:
         return torch.empty(tensor.shape, dtype=dtype)
-    return torch.from_numpy(tensor.numpy().reshape(-1).view(np.uint8)).view(dtype).reshape(tensor.shape).clone()
+    values = torch.from_numpy(tensor.numpy().reshape(-1).view(np.uint8)).view(dtype).reshape(tensor.shape)
+    return values.clone() if (kept := paged(values)) is values else kept
 
 
 def from_state_dict(state: Mapping[str, Any]) -> Checkpoint:

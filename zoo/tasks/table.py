@@ -11,7 +11,6 @@ from zoo.tasks.describe import Describe
 from zoo.tasks.detect import Detect
 from zoo.tasks.embed import Embed
 from zoo.tasks.generate import Generate
-from zoo.tasks.graphs import OF_GRAPHS
 from zoo.tasks.rerank import Rerank
 from zoo.tasks.transcribe import Transcribe
 from zoo.tasks.translate import Translate
@@ -20,7 +19,9 @@ TASKS: list[type[Task]] = [Denoise, Detect, Transcribe, Translate, Describe, Gen
 
 
 def task_of(model: Model, options: BatchOptions) -> Task:
-    kinds = OF_GRAPHS if model.record.library == "onnx" else TASKS
+    kinds = TASKS
+    if model.record.library == "onnx":
+        from zoo.tasks.graphs import OF_GRAPHS as kinds  # which imports ONNX
     tasks = [kind(model, options.input_shape, bool(options.task)) for kind in kinds]
     if not options.task:
         return next(task for task in tasks if task.is_the_models())

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from zoo.models.paging import in_float32, paged
 from zoo.validate.backends.gguf import names
 from zoo.validate.backends.gguf.layouts import Layout, in_slabs, is_near, layouts_of
 from zoo.validate.core.forms import Form, Part, as_it_is
@@ -31,7 +32,7 @@ class Change(NamedTuple):
     undo: Callable[[torch.Tensor], torch.Tensor]
 
 
-_NONE = Change(as_it_is, torch.clone)
+_NONE = Change(as_it_is, as_it_is)
 _OF_SMALL_TENSORS = (
     Change(lambda held: held + 1, lambda held: held - 1),  # Gemma's norms
     Change(lambda held: -held.exp(), lambda held: (-held).log()),  # a state space's decay
@@ -138,7 +139,7 @@ class Pairing:
 
     def _origin(self, name: str, change: Change = _NONE) -> Origin:
         if (name, change) not in self.origins:
-            values = change.apply(widened(self.weights[name]))
+            values = paged(change.apply(in_float32(self.weights[name])))
             self.origins[name, change] = Origin(name, values, (name,), change.undo, change is not _NONE)
         return self.origins[name, change]
 

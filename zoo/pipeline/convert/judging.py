@@ -7,6 +7,7 @@ from pathlib import Path
 
 from zoo.errors import BadInput, CheckFailed, minding_the_machine, warn
 from zoo.flags import given, spelled
+from zoo.models import paging
 from zoo.models.batch import Batch
 from zoo.models.build import Model
 from zoo.models.matching import Mismatch
@@ -14,6 +15,7 @@ from zoo.options import BatchOptions, ConvertOptions
 from zoo.options.convert import INT8_MODES
 from zoo.pipeline.convert.result import Conversion, Quality
 from zoo.pipeline.convert.sensitivity import most_sensitive
+from zoo.pipeline.validate import memory
 from zoo.pipeline.validate.bases import base_of
 from zoo.pipeline.validate.cases import task_for, unused_floors
 from zoo.progress import progress
@@ -54,7 +56,8 @@ class Judge:
 
     @contextmanager
     def opened(self, path: Path, opener: Callable[[Path, Subject], Subject] | None = None) -> Iterator[Subject]:
-        with minding_the_machine(), progress("validating the result"):
+        size = memory.weights_in(self.reference)
+        with minding_the_machine(), progress("validating the result"), paging.for_a_model_of(size):
             with _discarding():
                 request = Request(self.asked.device, allowed=("llama.cpp",))
                 subject = (

@@ -16,7 +16,7 @@ from zoo.converters.folder.companions import copy_companion, write_config
 from zoo.converters.quantize.texts import Texts
 from zoo.converters.weights import cast
 from zoo.errors import BadInput, blaming
-from zoo.models import pretrained, transformers_models
+from zoo.models import paging, pretrained, transformers_models
 from zoo.models.batch import Batch
 from zoo.models.build import Model
 from zoo.models.gguf.architectures import ARCHITECTURES, architecture_of
@@ -118,5 +118,7 @@ def _unround_constants(reference: Reference, record: ModelRecord) -> None:
 
 def _fits(source: Model) -> bool:
     size = sum(weight.numel() for weight in source.module.parameters()) * torch.float32.itemsize
-    has_memory = _COPIES * size + _WORKING_BYTES <= memory.available()
+    has_memory = (
+        _COPIES * size * (not paging.applies_to(size // torch.float32.itemsize)) + _WORKING_BYTES <= memory.available()
+    )
     return has_memory and size <= shutil.disk_usage(tempfile.gettempdir()).free

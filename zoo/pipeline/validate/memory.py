@@ -10,11 +10,13 @@ import torch
 from torch import nn
 
 from zoo.errors import BadInput, Unavailable
+from zoo.models import paging
 from zoo.models.records import ModelRecord
 from zoo.options import ONNX_EXECUTOR, ValidateOptions
 from zoo.options.shared import check_values
 from zoo.plain import human_size
 from zoo.tasks.generate import Generate
+from zoo.validate.core.subject import Subject
 from zoo.validate.measure.case import Case
 
 _LIMITS = (("memory.max", "memory.stat", "anon"), ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"))
@@ -56,6 +58,10 @@ def before_running(case: Case, asked: ValidateOptions) -> None:
     _check(needs)
 
 
+def weights_in(reference: Subject) -> int:
+    return sum(held.numel() for held in reference.weights.values())
+
+
 def available() -> int:
     """The least that the machine, the container and the process's limits leave. Mapped files can be read again."""
     process, left = psutil.Process().memory_info(), [psutil.virtual_memory().available + psutil.swap_memory().free]
@@ -78,8 +84,8 @@ def _for_weights(weights: int, asked: ValidateOptions, has_candidate: bool = Tru
             needs.append(Need(2 * weights, "one step of plain SGD"))
     if asked.executor != "eager":
         needs.append(Need(weights, "--executor eager"))
-    if has_candidate and isinstance(asked.candidate, str):
-        needs.append(Need(weights, "no --candidate, whose weights are compared in float32"))
+    if has_candidate and isinstance(asked.candidate, str) and not paging.applies_to(weights // 4):
+        needs.append(Need(weights, "no --candidate, or room in TMPDIR for its weights in float32"))
     return needs
 
 

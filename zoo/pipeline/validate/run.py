@@ -10,7 +10,7 @@ from torch import nn
 
 from zoo.errors import minding_the_machine
 from zoo.flags import takes
-from zoo.models import sources
+from zoo.models import paging, sources
 from zoo.models.matching import Mismatch
 from zoo.options import FLOORS, ValidateOptions
 from zoo.pipeline.validate import adapters, bases, cases, memory, reproducing, saving, subjects, tolerances
@@ -92,6 +92,11 @@ def _sparing_the_model() -> Iterator[None]:
 def _here(model: str | nn.Module, asked: ValidateOptions, policy: Policy) -> Report:
     accelerators.check_precision(accelerators.resolve(asked.device), asked.precision)
     reference = subjects.reference_of(model, asked)
+    with paging.for_a_model_of(memory.weights_in(reference) if asked.candidate is not None else 0):
+        return _against(reference, asked, policy)
+
+
+def _against(reference: Subject, asked: ValidateOptions, policy: Policy) -> Report:
     try:
         candidate = subjects.candidate_of(reference, asked)
     except Mismatch as error:
