@@ -17,6 +17,7 @@ from zoo.converters.quantize.sampling import sampled
 from zoo.converters.quantize.texts import LENGTH, Texts
 from zoo.errors import BadInput
 from zoo.models.gguf.settings import Settings
+from zoo.models.paging import page_out
 from zoo.progress import progress
 
 TEXTS = 32
@@ -198,6 +199,8 @@ class Calibration:
     def _forget(self) -> None:
         self.model.loaded.clear()
         self.model.changed.clear()
+        for matrix in self.model.matrices.values():
+            page_out(matrix)
 
 
 def _check(sums: Moments, name: str) -> None:

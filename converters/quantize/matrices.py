@@ -69,7 +69,7 @@ def nearest(weights: torch.Tensor, grid: Grid) -> Rounded:
 
 
 def compensated(weights: torch.Tensor, hessian: torch.Tensor, grid: Grid) -> Rounded:
-    energy = rounding.damped(hessian).diagonal()
+    energy = rounding.damped(hessian).diagonal().clone()
     scales = grid.fit(weights, energy / energy.mean())
     steps, offsets = scales.of_each_weight(grid.run)
     codes = rounding.round_weights((weights - offsets)[None], steps[None], hessian[None], grid.largest, grid.smallest)

@@ -18,8 +18,8 @@ def round_weights(
     `weights` is (groups, outputs, inputs), and `hessian` (groups, inputs, inputs). `scales` has one value for each
     output, or for each weight.
     """
-    order, spread = _spread(damped(hessian))
-    spread = (spread / spread.diagonal(dim1=1, dim2=2)[:, :, None]).transpose(1, 2).contiguous()
+    order, spread = _spread(hessian)
+    spread = spread.div_(spread.diagonal(dim1=1, dim2=2).clone()[:, :, None]).transpose(1, 2).contiguous()
     steps = scales[:, :, None].expand_as(weights) if scales.ndim == 2 else scales
     pending, steps = (matrix.transpose(1, 2)[:, order].contiguous() for matrix in (weights, steps))
     inverses, codes = torch.where(steps == 0, 0, 1 / steps), torch.empty_like(pending)
@@ -44,9 +44,11 @@ def damped(hessian: torch.Tensor) -> torch.Tensor:
 
 def _spread(hessian: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The inputs from the largest down, and in that order the upper Cholesky factor of the inverse."""
-    order = hessian.diagonal(dim1=1, dim2=2).sum(0).argsort(descending=True, stable=True)
+    work = damped(hessian)  # Each step frees the last: a wide layer's Hessian takes hundreds of MB.
+    order = work.diagonal(dim1=1, dim2=2).sum(0).argsort(descending=True, stable=True)
     backwards = order.flip(0)  # One factorization of the reversed matrix gives it.
-    factor = torch.linalg.cholesky(hessian[:, backwards][:, :, backwards]).flip(1, 2)
-    return order, torch.linalg.solve_triangular(
-        factor, torch.eye(len(order), device=order.device).expand_as(factor), upper=True
-    )
+    work = work[:, backwards[:, None], backwards]
+    work = torch.linalg.cholesky(work)
+    work = work.flip(1, 2)
+    identity = torch.eye(len(order), device=order.device).expand_as(work)
+    return order, torch.linalg.solve_triangular(work, identity, upper=True)

@@ -10,7 +10,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from graphs import noise, with_a_fault
+from graphs import noise, with_a_fault, written
 from onnx import numpy_helper
 from onnxruntime import quantization
 from onnxruntime.transformers import float16, optimizer
@@ -229,3 +229,9 @@ def test_a_folder_stands_for_its_graph_and_gives_its_tokenizer(sources):
     Path("bert/onnx/model.onnx").rename("bert/onnx/first.onnx")
     with pytest.raises(zoo.BadInput, match=r"several graphs.*bert/onnx/first\.onnx"):
         zoo.validate_model("bert", device="cpu")
+
+
+def test_a_factor_that_a_norm_undoes_on_one_path_is_placed_by_the_other():
+    body = "h = MatMul(x, w) n = LpNormalization(h) turned = Neg(h) y = Add(n, turned)"
+    source = written(f"g (float[N, 8] x) => (float[N, 8] y) {{ {body} }}", w=noise(8, 8))
+    assert zoo.validate_model(source, candidate=with_a_fault(source, "b.onnx", "h"), device="cpu").culprit == "planted"

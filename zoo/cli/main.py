@@ -1,6 +1,7 @@
 """The entry point: finds the command, and turns every failure into a short message and an exit status."""
 
 import gc
+import logging
 import os
 import sys
 import traceback
@@ -33,6 +34,7 @@ def main(arguments: Sequence[str]) -> int:
     with warnings.catch_warnings():
         if not os.environ.get("ZOO_DEBUG"):
             warnings.simplefilter("ignore")
+            logging.getLogger("torch.utils._pytree").disabled = True  # It warns of torchao, which transformers imports.
         warnings.simplefilter("default", ZooWarning)
         warnings.showwarning = _show_warning
         try:

@@ -18,6 +18,9 @@ LARGE_MODEL = 150_000_000  # weights. Below this, the copies fit in 2 GiB.
 COPIES = 4  # at most: the model's, the candidate's, its own library's, and one in the model's layout
 _LEAST_VALUES = 1 << 16
 _SECONDS = 0.02  # in which a run touches about 100 MB
+_PAGEOUT = 21  # Linux's MADV_PAGEOUT, which unlike MADV_DONTNEED keeps the values of any memory
+_madvise = ctypes.PyDLL(None).madvise
+_madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 @dataclass
@@ -29,14 +32,12 @@ class _Pages:
 
     def give_back(self) -> None:
         """The system would reclaim them only under pressure. The files are shared, so nothing is lost."""
-        madvise = ctypes.PyDLL(None).madvise
-        madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
         while not self.is_over.wait(_SECONDS):
             with self.lock:
                 held = list(self.addresses.items())  # so that none is unmapped meanwhile
             for storage, address in held:
                 if storage.data_ptr() == address:  # torch may move one, as to shared memory.
-                    madvise(address, storage.nbytes(), mmap.MADV_DONTNEED)
+                    _madvise(address, storage.nbytes(), mmap.MADV_DONTNEED)
 
 
 _pages: ContextVar[_Pages | None] = ContextVar("pages", default=None)
@@ -85,3 +86,10 @@ def in_float32(tensor: torch.Tensor) -> torch.Tensor:
     if tensor not in pages.wide:
         pages.wide[tensor] = paged(tensor.float())
     return torch.as_tensor(pages.wide[tensor])
+
+
+def page_out(tensor: torch.Tensor) -> None:
+    """For a weight that is mapped from its file, and is not needed for a while."""
+    if tensor.device.type == "cpu" and tensor.numel() >= _LEAST_VALUES:
+        slack = tensor.data_ptr() % mmap.PAGESIZE
+        _madvise(tensor.data_ptr() - slack, slack + tensor.nbytes, _PAGEOUT)

@@ -198,8 +198,9 @@ class Task:
 def top1_scores(found: torch.Tensor, exact: torch.Tensor) -> Scores:
     """The margin is in standard deviations of the original's scores, about each row's mean."""
     chosen, (best, index) = found.argmax(-1), exact.max(-1)
-    finite = exact.where(exact.isfinite(), torch.nan)
-    spread = (finite - finite.nanmean(-1, keepdim=True)).square().nanmean().sqrt()
+    if not (spread := exact.var(-1, correction=0).mean().sqrt()).isfinite():
+        finite = exact.where(exact.isfinite(), torch.nan)
+        spread = (finite - finite.nanmean(-1, keepdim=True)).square().nanmean().sqrt()
     margin = ((best - exact.gather(-1, chosen[..., None])[..., 0]) / spread).nan_to_num(1e-9).clamp(min=1e-9)
     return {TOP1: chosen == index, MARGIN: margin.where(chosen != index, 0)}
 

@@ -18,7 +18,7 @@ from zoo.validate.backends.onnx.values import as_tensor, is_float
 from zoo.validate.core import metrics
 
 _BUCKETS, _SIGNS = 127, 127 * 521
-_ALIKE = 0.5
+_ALIKE, _AS_FAR = 0.5, 3
 _TAKE_A_PART = ("Split", "Slice", "Gather", "GatherND", "GatherElements", "Compress")  # which vouches for no other
 
 
@@ -90,16 +90,19 @@ def first_difference(candidate: Sketching, reference: Sketching, limit: float) -
     makers = ((one.producer(), named[one.name].producer()) for one in candidate.sketches if one.name in named)
     same = [own.op_type == other.op_type for own, other in makers if own and other]
     are_numbered = 2 * sum(same) < len(same)
-    right, differing = set[Value](), []
+    right, differing = set[Value](), dict[Value, float]()
     for value, sketch in candidate.sketches.items():
         twin = reference.sketches.get(named.get(value.name))  # type: ignore[arg-type]
         is_twin = twin is not None and twin.shape == sketch.shape and sketch.distance(twin) <= limit
         if is_twin or ((not twin or are_numbered) and nearest(sketch)[0] <= limit):
             right.update(_sources([value], right, _TAKE_A_PART) if sketch.is_float and sketch.sums.any() else [value])
         elif twin:
-            differing.append(value)
+            differing[value] = sketch.distance(twin) if twin.shape == sketch.shape else math.inf
     if (shown := next((value for value in differing if value not in right), None)) is None:
         return None
+    # A norm on one path undoes a wrong factor that another path shows. An honest rescaling is much further off.
+    if not are_numbered and differing[shown] < math.inf:
+        right -= {value for value, distance in differing.items() if distance <= _AS_FAR * differing[shown]}
     wrong = set(_sources([shown], right)) & candidate.varying | {shown}
     made = [value for value, one in candidate.sketches.items() if value in wrong and (one.is_float or value is shown)]
     nodes = list(dict.fromkeys(filter(None, (value.producer() for value in made))))
