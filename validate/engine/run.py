@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 from zoo.validate.checks import table
 from zoo.validate.core import ledger
-from zoo.validate.core.findings import Gap, Item, Measurement, Note, items
+from zoo.validate.core.findings import Evidence, Gap, Item, Measurement, Note, items
+from zoo.validate.core.metrics import broken
 from zoo.validate.core.report import FLOAT_COPY, Check, PositionResult, Report
 from zoo.validate.core.subject import Meaning
 from zoo.validate.engine import culprit, trajectory
@@ -16,6 +17,7 @@ from zoo.validate.measure.trial import Trial
 from zoo.validate.policy.judge import Judged, Policy
 from zoo.validate.policy.limits import GENERATION
 from zoo.validate.probes.table import PROBES
+from zoo.validate.weights.absent import LACKING
 from zoo.validate.weights.comparison import compare
 from zoo.validate.weights.misplaced import misplaced
 
@@ -63,11 +65,13 @@ def validate(case: Case, policy: Policy, heading: Report) -> Outcome:
 
 
 def _blaming_weights(judged: list[Judged], verdicts: list[Verdict], case: Case, policy: Policy) -> Iterator[Judged]:
-    """What looks like a fault in the code may be a tensor in the wrong part of a joined one."""
+    """What looks like a fault in the code may be a tensor in the wrong part of a joined one, or a lost one."""
     operator = next((one.culprit.operator for one in verdicts if one.culprit and one.culprit.operator), None)
     for one in judged:
         if isinstance(found := one.finding, Measurement) and found.name == "tensors" and not one.rows[0].fails:
             errors = misplaced(case, operator.weights) if operator else {}
+            if case.candidate.forms is not None and any(row.fails for verdict in verdicts for row in verdict.rows):
+                errors |= dict.fromkeys(found.evidence.get(Evidence.FOLDED) or (), broken(LACKING))  # type: ignore[arg-type]
             one = policy.judge(replace(found, errors={**found.errors, **errors})) if errors else one
         yield one
 

@@ -12,7 +12,7 @@ from zoo.validate.weights.assignment import Match
 from zoo.validate.weights.effects import Effects
 from zoo.validate.weights.rounding import is_neutral
 
-_LACKING = "the candidate has no such tensor, and the model uses it"
+LACKING = "the candidate has no such tensor, and the model uses it"
 
 
 @dataclass
@@ -39,7 +39,7 @@ def account_for(
         if name in reached and reached[name].any() and _shows(name, weights[name], effects, found):
             found.errors[name] = found.folded[name] = 1.0
         elif name in reached or _has_a_sibling_in_use(name, compared, effects):
-            found.errors[name] = broken(_LACKING)
+            found.errors[name] = broken(LACKING)
         elif name in effects.survey().used:
             found.gaps.append(Gap.of("weights", [name], "none of the candidate's outputs needs them", applies=False))
         else:
