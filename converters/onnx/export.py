@@ -24,6 +24,7 @@ from zoo.converters.onnx.tracing import Derive, Outputs, Trace, Tracer
 from zoo.converters.onnx.translations import TRANSLATIONS
 from zoo.errors import BadInput, CheckFailed, Unavailable, ZooError, brief, is_out_of_memory
 from zoo.models.batch import RESULT_OF, Batch
+from zoo.models.paging import return_free_memory
 from zoo.tasks.media.base import Axes
 
 OPSETS = range(13, 29)
@@ -164,6 +165,7 @@ def _export(
                 f"written: {coverage.why_refused(sizes)}"
             )
     _rename(model, wrappers)
+    return_free_memory()
     if not coverage.complete:
         refuse_other_sizes(model, tracer.axes, coverage.accepted)
     smaller = ({name: max(size * share // 8, 1) for name, size in given.items()} | one for share in (4, 5, 6, 8))

@@ -40,6 +40,7 @@ def save(
     noted(graph, provenance)
     with atomic.staging(dest) as folder:
         names = [path.name for path in write(graph, folder / dest.name)]
+        graph = graph if names[1:] else onnx.ModelProto()  # With its weights inside, it would take memory in vain.
         approve(folder / dest.name)
         if names[1:] and (side := dest.with_name(names[1])).exists():
             is_its_own = side in replacing.own_parts([dest])

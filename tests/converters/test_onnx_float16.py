@@ -201,7 +201,7 @@ def test_each_graph_of_a_folder_is_surveyed():
     assert files == {"encoder_model.onnx", "decoder_model_merged.onnx"}
     tokens = torch.arange(3, 12)[None]
     feed = {"input_ids": tokens.numpy(), "attention_mask": np.ones((1, 9), np.int64)}
-    found = in_its_own_types(onnx.load("out/encoder_model.onnx"), **feed)
+    found = in_its_own_types(onnx.load("out/onnx/encoder_model.onnx"), **feed)
     assert error(found, model.get_encoder()(tokens)[0].detach()) < 5e-3
 
 

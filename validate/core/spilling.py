@@ -1,6 +1,5 @@
 """Moves the tensors of a run that are past a budget to a temporary file, until they are needed."""
 
-import ctypes
 import tempfile
 from dataclasses import dataclass
 from typing import IO
@@ -27,12 +26,6 @@ class Spilled:
 
 def budget_for(stage: str, weights: int) -> int:
     return BUDGET[stage] if weights < HEAVY else min(BUDGET[stage], 32 << 20)
-
-
-def return_free_memory() -> None:
-    """glibc keeps what a run has freed, and the next run's large tensors come on top of that."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
 
 
 class Keeper:

@@ -8,8 +8,8 @@ from statistics import median
 import psutil
 import torch
 
+from zoo.models.paging import return_free_memory
 from zoo.plain import human_size
-from zoo.validate.core.spilling import return_free_memory
 from zoo.validate.devices.accelerators import api_of, is_gpu
 
 _WARM_UP = 0.2  # of the steps

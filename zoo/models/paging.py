@@ -93,3 +93,9 @@ def page_out(tensor: torch.Tensor) -> None:
     if tensor.device.type == "cpu" and tensor.numel() >= _LEAST_VALUES:
         slack = tensor.data_ptr() % mmap.PAGESIZE
         _madvise(tensor.data_ptr() - slack, slack + tensor.nbytes, _PAGEOUT)
+
+
+def return_free_memory() -> None:
+    """glibc keeps what a run has freed, and the next run's large tensors come on top of that."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

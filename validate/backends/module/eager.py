@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 from zoo.errors import BadInput, ZooError, blaming, brief, of_the_machine
 from zoo.models.batch import Batch, keyword_names, named_outputs, takes_any_keyword
+from zoo.models.paging import return_free_memory
 from zoo.models.stored import is_large, stands_for_float32
 from zoo.tasks.decoding import Generated, ModuleDecoder
 from zoo.validate.backends.module import stock
@@ -59,7 +60,7 @@ from zoo.validate.core.runtime import (
     Work,
     merged,
 )
-from zoo.validate.core.spilling import HEAVY, budget_for, return_free_memory
+from zoo.validate.core.spilling import HEAVY, budget_for
 from zoo.validate.core.ties import Ties
 from zoo.validate.core.values import OtherValues
 from zoo.validate.core.weight_map import WeightMap

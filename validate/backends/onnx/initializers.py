@@ -13,6 +13,7 @@ from zoo.checkpoints.encodings.onnx_graph import original_name
 from zoo.checkpoints.reading import open_source
 from zoo.errors import BadInput
 from zoo.models.onnx.graph import read_graph
+from zoo.models.paging import return_free_memory
 from zoo.validate.backends.onnx.structure import HALVES, nodes_of, used_names
 from zoo.validate.core.findings import Gap
 from zoo.validate.core.stored import Weight, declares_compensation, decoded, made_from
@@ -32,11 +33,14 @@ class Initializers(NamedTuple):
 
 def weights_of(path: Path, counterparts: Callable[[Iterable[str]], dict[str, str]]) -> Initializers:
     model = read_graph(path)
+    read, biases, numbers = list(used_names(model)), list(_biases(model)), list(_narrow_numbers(model))
+    del model  # It is as large as the weights.
+    return_free_memory()
     try:
         with open_source(path) as file:
-            names = {name: name if name in file else original_name(name) for name in used_names(model)}
+            names = {name: name if name in file else original_name(name) for name in read}
             used, paired = set(names.values()), counterparts(file)
-            owners = {names[bias]: names[matrix] for bias, matrix in _biases(model)}
+            owners = {names[bias]: names[matrix] for bias, matrix in biases}
             held = [
                 replace(decoded(name, file[name], paired.get(name)), bias_of=owners.get(name), may_be_constant=True)
                 for name in file
@@ -44,7 +48,7 @@ def weights_of(path: Path, counterparts: Callable[[Iterable[str]], dict[str, str
             ]
             taken = {weight.name for weight in held}
             unused = Gap.of(_KIND, [name for name in file if name not in taken], "no node uses them", applies=False)
-            held += [weight for weight in _narrow_numbers(model) if weight.name not in taken]
+            held += [weight for weight in numbers if weight.name not in taken]
             return Initializers(tuple(held), unused, declares_compensation(file), made_from(file))
     except BadInput as error:
         return Initializers((), Gap.whole(_KIND, str(error).replace(str(path), path.name)))

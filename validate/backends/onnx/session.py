@@ -19,6 +19,7 @@ from zoo.checkpoints.checkpoint import listing
 from zoo.errors import BadInput, ZooError, blaming
 from zoo.models.batch import Batch
 from zoo.models.onnx.graph import read_graph
+from zoo.models.paging import return_free_memory
 from zoo.validate.backends.onnx import locating
 from zoo.validate.backends.onnx.providers import Provider
 from zoo.validate.backends.onnx.structure import narrow_arithmetic
@@ -27,7 +28,6 @@ from zoo.validate.backends.onnx.unrounding import NoFloatForm, unrounded, with_c
 from zoo.validate.backends.onnx.values import as_tensor, named_arrays
 from zoo.validate.core.findings import Gap
 from zoo.validate.core.runtime import HALVES, Observation, Profile, Refused, RunFailed, Runtime, Setup, Tensors
-from zoo.validate.core.spilling import return_free_memory
 from zoo.validate.devices import flags
 from zoo.validate.devices.accelerators import is_gpu
 

@@ -64,7 +64,7 @@ def exported(task: Task, asked: ConvertOptions) -> Graphs:
     few = batch if batch.kind == "inputs" else batch.rows(slice(2))  # A user's first axis may be no batch.
     outputs = plain.run(replace(setup, batch=few)).outputs  # A wrong shape is no exporter's fault.
     derived = task.derived(outputs, few)
-    with plain.prepared(setup):
+    with plain.prepared(setup, sparing=all(held.dtype == torch.float32 for held in task.module.parameters())):
         if asked.kv_cache:
             parts = _for_generation(task, batch, asked.opset)
         else:

@@ -1,5 +1,6 @@
 """Exports to ONNX, and runs the written graphs in ONNX Runtime before they get their names."""
 
+import gc
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +12,7 @@ from zoo.converters.onnx import files, smaller
 from zoo.converters.onnx.editing import weighted_only_for
 from zoo.converters.onnx.validity import require_valid
 from zoo.errors import BadInput, CheckFailed
+from zoo.models.paging import return_free_memory
 from zoo.options import ConvertOptions
 from zoo.options.convert import INT4
 from zoo.pipeline.convert import graphs, rounding
@@ -49,6 +51,8 @@ def convert(origin: Origin, dest: Path, asked: ConvertOptions, result: Conversio
         calibrated_on = calibration.description if calibration else None
     made = graphs.exported(task, asked)
     result.notes += made.notes
+    gc.collect()  # The exporter's own graph has cycles, and copies of the weights.
+    return_free_memory()
 
     def approve(path: Path) -> None:
         for written in (path if path.is_dir() else path.parent).rglob("*.onnx") if is_folder else [path]:
@@ -96,4 +100,4 @@ def convert(origin: Origin, dest: Path, asked: ConvertOptions, result: Conversio
     if is_folder:
         result.files = graphs.save_folder(made.graphs, dest, origin, asked, approve)
     else:
-        result.files = files.save(made.graphs[graphs.ALONE], dest, origin.provenance.final(), asked.force, approve)
+        result.files = files.save(made.graphs.pop(graphs.ALONE), dest, origin.provenance.final(), asked.force, approve)

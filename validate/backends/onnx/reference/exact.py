@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from zoo.models.onnx.graph import Graph
+from zoo.models.paging import return_free_memory
 from zoo.validate.backends.onnx.kernels import Kernels
 from zoo.validate.backends.onnx.noise import PREFIX
 from zoo.validate.backends.onnx.reference.evaluator import Evaluator
@@ -16,7 +17,6 @@ from zoo.validate.backends.onnx.session import OnnxRuntime, in_piece, observed, 
 from zoo.validate.backends.onnx.values import is_float
 from zoo.validate.core.findings import Gap
 from zoo.validate.core.runtime import Observation, Runtime, Setup, Tensors, widened
-from zoo.validate.core.spilling import return_free_memory
 from zoo.validate.weights.assignment import FEWEST_VALUES
 
 _LACKING = "zoo has no float64 form of them, so the runtime's own results stand"
