@@ -117,8 +117,7 @@ def _unround_constants(reference: Reference, record: ModelRecord) -> None:
 
 
 def _fits(source: Model) -> bool:
-    size = sum(weight.numel() for weight in source.module.parameters()) * torch.float32.itemsize
-    has_memory = (
-        _COPIES * size * (not paging.applies_to(size // torch.float32.itemsize)) + _WORKING_BYTES <= memory.available()
-    )
+    weights = sum(weight.numel() for weight in source.module.parameters())
+    size = weights * torch.float32.itemsize
+    has_memory = (0 if paging.applies_to(weights) else _COPIES * size) + _WORKING_BYTES <= memory.available()
     return has_memory and size <= shutil.disk_usage(tempfile.gettempdir()).free
