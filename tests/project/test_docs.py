@@ -95,6 +95,7 @@ def test_every_block_is_of_a_kind_that_is_run_or_is_only_shown(page):
 
 def test_every_command_of_the_pages_and_the_help_parses():
     texts = [text for page in PAGES for text in blocks(page, "sh", "console", left_out_too=True)]
+    texts += re.findall(r"\| `(zoo [^`]+)`", PAGES["README.md"])
     texts += [line for name in main.COMMANDS for line in import_module(f"zoo.cli.{name}").EXAMPLES]
     lines = re.findall(r"(?:^|\$ |-m )zoo ([^>|&\n]+)", "\n".join(texts).replace("\\\n", " "), re.M)
     group = main._group(main.COMMANDS)

@@ -174,7 +174,9 @@ def test_what_is_accepted_for_cudnn_holds_wherever_its_kernels_run(executor):
     inputs = nets.noise(2, 4, 8, 8)
     other = {"graph": {"candidate": exported(module, inputs)}, "port": {"candidate": module}}
     if executor == "export":  # It keeps no hook, so the stand-in's own algorithm has to lose enough.
-        module, inputs = nets.seeded(nn.Conv2d, 4096, 8, 3, bias=False), nets.noise(2, 4096, 8, 8)
+        module, inputs = nets.seeded(nn.Conv2d, 4, 8, 3, bias=False), nets.noise(2, 4, 8, 5)
+        module.weight.data[..., -1] = 0  # Any CPU drops the large column exactly. Winograd's transform mixes it in.
+        inputs[..., -1] *= 500
     else:
         module[0].register_forward_hook(lose)
     judge = partial(zoo.validate_model, module, inputs=inputs, device="gpu", checks="inference")
