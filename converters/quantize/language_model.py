@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from zoo.models.blocks import blocks_in
 
-_WIDENED_UP_TO = 1 << 28  # values. A larger model stays in its stored type, and is widened as it is used.
+_WIDENED_UP_TO = 150_000_000  # values. A larger model stays in its stored type, and is widened as it is used.
 _ROWS_AT_ONCE = 4096
 
 

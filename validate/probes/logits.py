@@ -45,7 +45,8 @@ def _by_position(trial: Trial, seen: Seen) -> list[tuple[int, float]]:
         return []
     kept = torch.ones(exact.shape[:2], dtype=torch.long) if batch.kept is None else batch.kept.long()
     places = batch.inputs.get("position_ids", positions_in(kept))
-    errors = ((seen.logits - exact).abs().amax(-1) / exact[kept != 0].abs().max()).nan_to_num(math.inf)
+    largest = exact.norm(math.inf, dim=-1)[kept != 0].max()  # Unlike abs, this makes no copy of all the logits.
+    errors = ((seen.logits - exact).abs_().amax(-1) / largest).nan_to_num(math.inf)
     worst: dict[int, float] = {}
     for place, error in zip(places[kept != 0].tolist(), errors[kept != 0].tolist(), strict=True):
         worst[place] = max(error, worst.get(place, 0.0))

@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-LARGE_MODEL = 150_000_000  # weights. Below this, the copies fit in 2 GiB.
+LARGE_MODEL = 50_000_000  # weights. Below this, the copies fit in 2 GiB beside torch and the runs.
 COPIES = 4  # at most: the model's, the candidate's, its own library's, and one in the model's layout
 _LEAST_VALUES = 1 << 16
 _SECONDS = 0.02  # in which a run touches about 100 MB

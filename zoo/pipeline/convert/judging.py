@@ -57,6 +57,7 @@ class Judge:
     @contextmanager
     def opened(self, path: Path, opener: Callable[[Path, Subject], Subject] | None = None) -> Iterator[Subject]:
         size = memory.weights_in(self.reference)
+        paging.return_free_memory()
         with minding_the_machine(), progress("validating the result"), paging.for_a_model_of(size):
             with _discarding():
                 request = Request(self.asked.device, allowed=("llama.cpp",))
