@@ -132,7 +132,8 @@ def test_the_code_runs(page):
     ],
 )
 def test_the_commands_run(page):
-    for name in ("examples", "tests", "scripts"):
+    shutil.copytree(ROOT / "examples", "examples")  # Through a link, a faulty line's path would lead out of here.
+    for name in ("tests", "scripts"):
         Path(name).symlink_to(ROOT / name)
     for name, make in THE_READERS_FILES.items():
         if any(name in text for text in blocks(page, "sh")):

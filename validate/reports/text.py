@@ -1,5 +1,6 @@
 """A report as text, for the terminal and for an assertion's message."""
 
+import os
 from dataclasses import replace
 
 from zoo.escaping import one_line
@@ -73,7 +74,8 @@ def remarks_of(report: Report) -> list[str]:
 def source_of(report: Report) -> list[str]:
     if not report.source:
         return []
-    lines = [f"the first wrong operator is {report.operator}, at {report.source}", f"  {report.source_line}"]
+    place = report.source.removeprefix(os.path.join(os.getcwd(), ""))
+    lines = [f"the first wrong operator is {report.operator}, at {place}", f"  {report.source_line}"]
     return [one_line(line) for line in lines[: 1 + bool(report.source_line)]]
 
 

@@ -29,12 +29,13 @@ def is_sketch_of(noted: Any, matrix: torch.Tensor) -> bool:
 
 def _sketch(matrix: torch.Tensor, dtype: torch.dtype) -> tuple[torch.Tensor, float]:
     rows = matrix.detach().flatten(0, -2)
-    across, sums, energy = _chirps(rows.shape[1], 2), [], 0.0
-    for some in rows.split(_ROWS_AT_ONCE):
+    across, energy = _chirps(rows.shape[1], 2), 0.0
+    sums = across.new_empty(len(rows), len(_TURNS))  # Small results between the slices would pin those in the heap.
+    for some, into in zip(rows.split(_ROWS_AT_ONCE), sums.split(_ROWS_AT_ONCE), strict=True):
         values = some.cpu().to(dtype).double()
-        sums.append(values @ across)
+        into.copy_(values @ across)
         energy += float(values.square().sum())
-    return (torch.cat(sums) * _chirps(len(rows), 3)).sum(0), energy**0.5
+    return (sums * _chirps(len(rows), 3)).sum(0), energy**0.5
 
 
 def _chirps(count: int, start: int) -> torch.Tensor:

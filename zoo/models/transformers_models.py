@@ -24,6 +24,7 @@ from zoo.flags import one_of
 from zoo.models import stored
 from zoo.models.fitting import Fit, fit
 from zoo.models.matching import COUNTER, Mismatch, pair_names
+from zoo.models.paging import in_float32
 from zoo.models.records import HubFile, ModelRecord
 from zoo.models.sentence_steps import lists_steps, step_folders
 from zoo.models.torch_state import from_state_dict, to_state_dict
@@ -252,7 +253,10 @@ def from_weights(model_class: Any, config: Any, checkpoint: Checkpoint, dtype: A
     config = copy.deepcopy(config)
     vars(config).pop("quantization_config", None)  # It gets real values.
     values = gathered(checkpoint).mapped(lambda name, tensor: dequantized(tensor))
-    return _from_state(model_class, config, to_state_dict(values), dtype)
+    state = to_state_dict(values)
+    if dtype == torch.float32:  # transformers' own copies could not be paged.
+        state = {name: in_float32(held) if isinstance(held, torch.Tensor) else held for name, held in state.items()}
+    return _from_state(model_class, config, state, dtype)
 
 
 def from_folder(model_class: Any, config: Any, folder: Path) -> Loaded:

@@ -78,6 +78,7 @@ def convert(origin: Origin, dest: Path, asked: ConvertOptions, result: Conversio
         if (index := staged / model_files.MODULES).exists():
             for name in model_files.module_folders(index):
                 (staged / name).mkdir(parents=True, exist_ok=True)
+        count, parts = len(parts.weights), replace(parts, weights=source.weights)  # The judge needs the room.
         if is_judged:
             _approve(staged, origin, model, texts, asked, result)
             if result.quality:
@@ -86,7 +87,7 @@ def convert(origin: Origin, dest: Path, asked: ConvertOptions, result: Conversio
             result.was_not_run()
         written = sorted((path for path in staged.rglob("*") if path.is_file()), key=lambda path: (path != first, path))
     result.files = [dest / path.relative_to(staged) for path in written]
-    result.tensors, result.warnings = len(parts.weights), list(weights.warnings or result.warnings)
+    result.tensors, result.warnings = count, list(weights.warnings or result.warnings)
     _report_the_rest(origin, parts, result)
 
 
