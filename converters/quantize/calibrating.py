@@ -17,7 +17,7 @@ from zoo.converters.quantize.sampling import sampled
 from zoo.converters.quantize.texts import LENGTH, Texts
 from zoo.errors import BadInput
 from zoo.models.gguf.settings import Settings
-from zoo.models.paging import page_out
+from zoo.models.paging import page_out, return_free_memory
 from zoo.progress import progress
 
 TEXTS = 32
@@ -201,6 +201,7 @@ class Calibration:
         self.model.changed.clear()
         for matrix in self.model.matrices.values():
             page_out(matrix)
+        return_free_memory()
 
 
 def _check(sums: Moments, name: str) -> None:
