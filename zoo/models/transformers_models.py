@@ -255,7 +255,7 @@ def from_weights(model_class: Any, config: Any, checkpoint: Checkpoint, dtype: A
     values = gathered(checkpoint).mapped(lambda name, tensor: dequantized(tensor))
     state = to_state_dict(values)
     if dtype == torch.float32:  # transformers' own copies could not be paged.
-        state = {name: in_float32(held) if isinstance(held, torch.Tensor) else held for name, held in state.items()}
+        state.update({name: in_float32(held) for name, held in state.items() if isinstance(held, torch.Tensor)})
     return _from_state(model_class, config, state, dtype)
 
 
