@@ -17,12 +17,13 @@ from zoo.models.gguf.vocabulary import TOKENIZER
 from zoo.models.texts import read_tokenizer
 from zoo.options import ConvertOptions
 from zoo.pipeline.convert import calibration
+from zoo.pipeline.convert.origin import Origin
 from zoo.pipeline.convert.parts import Parts
 from zoo.pipeline.convert.result import Conversion
 
 
 def in_compressed_tensors(
-    parts: Parts, model: Callable[[], Model], asked: ConvertOptions, result: Conversion
+    origin: Origin, parts: Parts, model: Callable[[], Model], asked: ConvertOptions, result: Conversion
 ) -> tuple[Parts, Texts, str]:
     """With its text, and what it was calibrated on. The token table and the head stay in float, as loaders expect."""
     settings = calibration.settings_for_int4(parts.config)
@@ -44,6 +45,7 @@ def in_compressed_tensors(
     # A loader casts the scales to the model's type, so they are chosen in it.
     types = {name: int4_weights.block_type(4, dtype) for name in matrices if name not in left}
     texts = texts_of(asked.data, read_tokenizer(parts.companions.files.get(TOKENIZER)), settings, calibrates=True)
+    origin.note_weights(model().module)  # It reads them all, and calibrating pages them out again.
     rows, calibrated_on = calibration.calibrated(model().module, settings, source, types, texts, asked)
     packed = {
         source.sources[name]: compressed_tensors.tensors(blocks, matrices[name].shape, dtype)

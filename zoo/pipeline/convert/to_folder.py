@@ -59,9 +59,9 @@ def convert(origin: Origin, dest: Path, asked: ConvertOptions, result: Conversio
         if asked.quantize:
             from zoo.pipeline.convert.int4_folder import in_compressed_tensors
 
-            parts, texts, calibrated_on = in_compressed_tensors(replace(parts, config=config), model, asked, result)
+            parts = replace(parts, config=config)
+            parts, texts, calibrated_on = in_compressed_tensors(origin, parts, model, asked, result)
             config = parts.config
-            origin.note_weights(model().module)
         shard_size = int(asked.shard_size) if asked.shard_size else None
         first, *_ = writing.save(
             parts.weights, staged / model_files.WEIGHTS, "safetensors", origin.provenance, shard_size=shard_size
