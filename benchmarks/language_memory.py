@@ -81,16 +81,17 @@ def quantizing(name):
 def candidates(name):
     """The bytes of both sides' weights, and the cost, for each kind. Random weights agree on no best token."""
     with tempfile.TemporaryDirectory() as scratch:
-        source, lenient = Path(scratch, "source"), ["--device", "cpu", "--min-agreement", "0"]
+        source = Path(scratch, "source")
         subprocess.run([sys.executable, __file__, "--write", name, "bfloat16", source], check=True)
         subprocess.run([sys.executable, __file__, "--write", name, "bfloat16", f"{scratch}/bf16"], check=True)
         subprocess.run(
             [*ZOO, "convert", source, f"{scratch}/int8.safetensors", "--quantize", "int8-weights"], check=True
         )
-        for candidate, file in (("int8.safetensors", ""), ("bf16", "model.safetensors")):
+        kinds = ("int8.safetensors", "", ["--min-agreement", "0"]), ("bf16", "model.safetensors", [])
+        for candidate, file, floors in kinds:
             size = sum(path.stat().st_size for path in (source / "model.safetensors", Path(scratch, candidate, file)))
             judge = [*ZOO, "validate", source, "--candidate", Path(scratch, candidate), "--checks", "inference"]
-            yield candidate, size, measure({"zoo": [*judge, *lenient[: 2 if file else 4]]}, 1)["zoo"]
+            yield candidate, size, measure({"zoo": [*judge, "--device", "cpu", *floors]}, 1)["zoo"]
 
 
 def main():

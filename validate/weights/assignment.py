@@ -17,7 +17,7 @@ from zoo.validate.weights import rounding
 from zoo.validate.weights.counterparts import Counterparts, with_rows_of
 
 FEWEST_VALUES = 8  # A graph's smaller tensors are taken for numbers in its code, unless they are a weight.
-_MOST_AT_ONCE, _BLOCK = 1 << 25, 256  # values; a slice has a multiple of this many rows, and cuts no block of scales
+_MOST_AT_ONCE = 1 << 25  # values
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +56,7 @@ def measure(weight: Weight, form: Form, exact: torch.Tensor, fitted: bool = Fals
 
 def _in_slices(weight: Weight, form: Form, exact: torch.Tensor) -> Match:
     """Of a large table, whose comparison would take several copies of it. The worst slice stands for it."""
-    count = _BLOCK * max(_MOST_AT_ONCE // 8 // _BLOCK // exact.shape[1], 1)
+    count = rounding.SLICE_ROWS * max(_MOST_AT_ONCE // 8 // rounding.SLICE_ROWS // exact.shape[1], 1)
     largest = max(float(rows.nan_to_num(0, 0, 0).abs().max()) for rows in exact.split(count))
     slices = enumerate(zip(weight.values.split(count), exact.split(count), strict=True))
     found = [

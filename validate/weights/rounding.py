@@ -22,16 +22,17 @@ from zoo.validate.policy.allowances import (
     ROW_STEPS,
 )
 
+SLICE_ROWS = 256  # A slice of a large table has a multiple of this many.
 _RUN = 32
 _WORTH_A_WORD = 1e-4
 
 
 def is_by_row(encoding: Encoding) -> bool:
-    """Whether a matrix's steps are the same when its rows are taken 256 at a time."""
+    """Whether a matrix's steps are the same when its rows are taken SLICE_ROWS at a time."""
     if (block := getattr(encoding, "block", None)) is None:
         return not encoding.quantized or getattr(encoding, "axis", None) == 0
     of_scales = getattr(encoding, "of_scales", None)
-    is_local = isinstance(block, tuple) and 256 % (1, *block)[-2] == 0
+    is_local = isinstance(block, tuple) and SLICE_ROWS % (1, *block)[-2] == 0
     return is_local and (of_scales is None or is_by_row(of_scales))
 
 

@@ -249,14 +249,14 @@ def _without_weights(model_class: Any, config: Any) -> nn.Module:
     return module
 
 
-def from_weights(model_class: Any, config: Any, checkpoint: Checkpoint, dtype: Any = torch.float32) -> Loaded:
+def from_weights(model_class: Any, config: Any, checkpoint: Checkpoint) -> Loaded:
     config = copy.deepcopy(config)
     vars(config).pop("quantization_config", None)  # It gets real values.
     values = gathered(checkpoint).mapped(lambda name, tensor: dequantized(tensor))
     state = to_state_dict(values)
-    if dtype == torch.float32:  # transformers' own copies could not be paged.
-        state.update({name: in_float32(held) for name, held in state.items() if isinstance(held, torch.Tensor)})
-    return _from_state(model_class, config, state, dtype)
+    # transformers' own float32 copies could not be paged.
+    state.update({name: in_float32(held) for name, held in state.items() if isinstance(held, torch.Tensor)})
+    return _from_state(model_class, config, state)
 
 
 def from_folder(model_class: Any, config: Any, folder: Path) -> Loaded:
