@@ -1,6 +1,6 @@
 """The peak memory of validating Llama models with random weights, beside a plain float64 run of the same batch.
 
---quantizing is the peak of making them int4-weights, and --candidates of judging their int8 file, and a copy.
+--quantizing is the peak of making them q4_0 or an int4 folder, and --candidates of judging their int8 file, and a copy.
 """
 
 import argparse
@@ -16,8 +16,11 @@ SIZES = {
     "empty": (64, 128, 1, 2, 2, 1000),
     "100M": (768, 2048, 12, 12, 4, 32000),
     "1B": (2048, 5632, 21, 32, 4, 32000),
+    "1B-text": (2048, 5632, 21, 32, 4, 49152),  # with the tokenizer of WITH_TOKENIZER, which a GGUF file needs
     "3B": (3072, 8192, 28, 24, 8, 128256),
 }
+WITH_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FOUR_BITS = {"q4_0": "q4.gguf", "int4-weights": "int4/"}
 PLAIN = """
 import sys, torch, transformers
 model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float64)
@@ -58,6 +61,8 @@ def write(name, dtype, folder):
         return values[: shape.numel()].view(shape) + (len(shape) == 1)
 
     save_file({key: drawn(shape) for key, shape in shapes.items()}, Path(folder, "model.safetensors"))
+    if name.endswith("-text"):
+        transformers.AutoTokenizer.from_pretrained(WITH_TOKENIZER).save_pretrained(folder)
 
 
 def peaks(name, dtype, stages, with_peer):
@@ -68,11 +73,11 @@ def peaks(name, dtype, stages, with_peer):
         return Path(folder, "model.safetensors").stat().st_size, measure(commands, 1)
 
 
-def quantizing(name):
+def quantizing(name, mode):
     with tempfile.TemporaryDirectory() as scratch:
         source = Path(scratch, "source")
         subprocess.run([sys.executable, __file__, "--write", name, "bfloat16", source], check=True)
-        convert = [*ZOO, "convert", source, f"{scratch}/int4/", "--quantize", "int4-weights", "--device", "cpu"]
+        convert = [*ZOO, "convert", source, f"{scratch}/{FOUR_BITS[mode]}", "--quantize", mode, "--device", "cpu"]
         # Random weights have no best token, so they can't agree on one.
         cost = measure({"zoo": [*convert, "--min-agreement", 0]}, 1)["zoo"]
         return Path(source, "model.safetensors").stat().st_size, cost
@@ -98,7 +103,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--inference", nargs="*", default=["100M", "1B", "3B"], choices=SIZES)
     parser.add_argument("--training", nargs="*", default=["100M", "1B"], choices=SIZES)
-    parser.add_argument("--quantizing", nargs="*", default=["1B"], choices=SIZES)
+    parser.add_argument("--quantizing", nargs="*", default=FOUR_BITS, choices=FOUR_BITS, help="modes, for the 1B model")
     parser.add_argument("--candidates", nargs="*", default=["1B"], choices=SIZES)
     parser.add_argument("--write", nargs=3, help=argparse.SUPPRESS)
     asked = parser.parse_args()
@@ -119,10 +124,10 @@ def main():
         )
         figures = " | ".join(f"{value / gib:.2f} GiB" for value in (size, peak, peak - size))
         print(f"| {name} | {figures} | {costs['zoo'].median:.0f} s | {plain} |", flush=True)
-    for name in asked.quantizing:
-        size, cost = quantizing(name)
+    for mode in asked.quantizing:
+        size, cost = quantizing("1B-text", mode)
         above = (cost.peak_bytes - size) / gib
-        print(f"\nQuantizing {name}, of {size / gib:.2f} GiB: {cost}, which is {above:.2f} GiB above the weights")
+        print(f"\n1B to {mode}, from {size / gib:.2f} GiB: {cost}, which is {above:.2f} GiB above the weights")
     for name in asked.candidates:
         for kind, size, cost in candidates(name):
             print(f"\n{name} as {kind}: {cost}, {(cost.peak_bytes - size) / gib:.2f} GiB above both sides' weights")

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import torch
 
+from zoo.models.paging import return_free_memory
 from zoo.validate.core import metrics
 from zoo.validate.core.findings import Evidence
 from zoo.validate.core.forms import Form
@@ -18,6 +19,7 @@ from zoo.validate.weights.counterparts import Counterparts, with_rows_of
 
 FEWEST_VALUES = 8  # A graph's smaller tensors are taken for numbers in its code, unless they are a weight.
 _MOST_AT_ONCE = 1 << 25  # values
+_LEAVES_GAPS = 1 << 21  # values, from which a comparison leaves the heap much larger
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +72,8 @@ def _rounded(
     weight: Weight, form: Form, exact: torch.Tensor, computed: bool, largest: float = 0.0, first_row: int = 0
 ) -> Match:
     """`largest` is that of the whole tensor, where this is a slice."""
+    if exact.numel() >= _LEAVES_GAPS:
+        return_free_memory()
     values, steps = weight.values, rounding.steps_of(weight.encoding, exact, largest)
     if computed and weight.is_lossy and not weight.encoding.quantized:
         steps = COMPUTED_STEPS * steps.clamp(min=float(steps.mean()))  # It may have been computed in its narrow type.
