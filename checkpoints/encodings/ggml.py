@@ -19,6 +19,8 @@ _SPACINGS = {"MXFP4": MX_FP4, "NVFP4": FP4, "IQ4_NL": _IQ4, "IQ4_XS": _IQ4, "TQ1
 _SHARING = dict.fromkeys(("Q2_K", "Q3_K", "Q6_K", "NVFP4"), 16) | dict.fromkeys(("Q4_K", "Q5_K", "IQ4_XS"), 32)
 # Their scales and minima are codes up to this, relative to the whole block's.
 _LEVELS = {"Q2_K": 15, "Q3_K": 32, "Q4_K": 63, "Q5_K": 63, "Q6_K": 128, "IQ4_XS": 32}
+# llama.cpp rounds Q8_0's scale to float16 after it has chosen the codes. That moves code 127 by 0.06 of a step.
+_HALF_SCALE = Spacing(2**-10, 0)
 
 
 def block_bytes(kind: gguf.GGMLQuantizationType) -> tuple[int, int]:
@@ -36,6 +38,8 @@ def decoded(raw: Tensor, kind: gguf.GGMLQuantizationType, shape: tuple[int, ...]
     grid = Grid(kind.name, bits, _SPACINGS.get(kind.name, integers(bits)), (_SHARING.get(kind.name, length),))
     if levels := _LEVELS.get(kind.name):
         grid = replace(grid, of_scales=replace(grid, spacing=Spacing(0, 1 / levels), block=(length,)))
+    elif kind.name == "Q8_0":
+        grid = replace(grid, of_scales=replace(grid, spacing=_HALF_SCALE))
     return rows.coded(values, grid, raw)
 
 

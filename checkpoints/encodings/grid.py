@@ -28,7 +28,7 @@ class Grid:
     spacing: Spacing
     block: tuple[int, ...] | int  # its size along each of the last axes, or in the flattened tensor
     quantized: bool = True
-    of_scales: "Grid | None" = None  # Where they are codes too, their own rounding adds this grid's steps.
+    of_scales: "Grid | None" = None  # Where their own rounding matters, it adds this grid's steps.
 
     def transposed(self, shape: tuple[int, ...]) -> "Grid":
         """For a tensor of this shape once its last two axes are swapped."""
@@ -40,15 +40,18 @@ class Grid:
         )
 
     def steps(self, exact: np.ndarray) -> np.ndarray:
-        sizes = np.abs(exact)
-        if not sizes.size:
-            return sizes
-        if isinstance(self.block, int):
-            largest = _block_maxima(sizes.reshape(-1), (self.block,)).reshape(sizes.shape)
+        return np.asarray(self._near(np.abs(exact)) if exact.size else exact)
+
+    def _near(self, sizes: np.ndarray) -> np.ndarray:
+        of_value, of_largest = self.spacing
+        if not of_largest:
+            steps = sizes * of_value
+        elif isinstance(self.block, int):
+            steps = _block_maxima(sizes.reshape(-1), (self.block,)).reshape(sizes.shape) * of_largest
         else:
-            largest = _block_maxima(sizes, self.block)
-        steps = np.maximum(sizes * self.spacing.of_value, largest * self.spacing.of_largest)
-        return np.asarray(steps + self.of_scales.steps(exact) if self.of_scales else steps)
+            steps = _block_maxima(sizes, self.block) * of_largest
+        steps = np.maximum(sizes * of_value, steps) if of_value and of_largest else steps
+        return np.asarray(steps + self.of_scales._near(sizes) if self.of_scales else steps)
 
 
 def _block_maxima(sizes: np.ndarray, block: tuple[int, ...]) -> np.ndarray:

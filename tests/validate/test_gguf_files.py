@@ -101,6 +101,7 @@ def test_a_rounded_file_passes_with_its_loss_and_its_float_copy_is_exact(name, k
     report = judged(rewritten(kind=kind), **ANY_LOSS)
     assert report.passed, report.summary
     assert row(report, "float32 outputs").error < 1e-5 and row(report, "KL").error > 0
+    assert kind != "Q8_0" or not row(report, "tensors").allowances  # Its scale's own rounding is no compensation.
 
 
 @needs_the_llama_extra
