@@ -58,6 +58,18 @@ def read(region: FileRegion, key: str | None) -> Checkpoint:
     return checkpoint
 
 
+def outline(region: FileRegion) -> onnx.ModelProto:
+    """The model without the values of its main graph's initializers."""
+    graphs, rest = _apart(region, (_MODEL_GRAPH,))
+    model = onnx.ModelProto.FromString(rest)
+    for _, graph in graphs:
+        initializers, rest = _apart(graph, (_GRAPH_INITIALIZER,))
+        model.graph.MergeFromString(rest)
+        for _, tensor in initializers:
+            model.graph.initializer.add().MergeFromString(_apart(tensor, (_TENSOR_RAW_DATA,))[1])
+    return model
+
+
 class _Walk:
     """A scope maps the names that a graph can see to their names here: two branches may use the same one."""
 

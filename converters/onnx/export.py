@@ -20,6 +20,7 @@ from torch import nn
 from zoo.converters.onnx.coverage import Coverage, Search, describe
 from zoo.converters.onnx.epsilons import keeping_epsilons
 from zoo.converters.onnx.refusal import refuse_other_sizes
+from zoo.converters.onnx.rewrites import skipping_other_operators
 from zoo.converters.onnx.tracing import Derive, Outputs, Trace, Tracer
 from zoo.converters.onnx.translations import TRANSLATIONS
 from zoo.errors import BadInput, CheckFailed, Unavailable, ZooError, brief, is_out_of_memory
@@ -83,7 +84,11 @@ def export(
 def exporting() -> Iterator[None]:
     try:
         # transformers would assert that a text has as many image tokens as its images need, which ONNX can't.
-        with _quiet(), patch.dict(os.environ, TRANSFORMERS_DISABLE_TORCH_CHECK="1"):
+        with (
+            _quiet(),
+            patch.dict(os.environ, TRANSFORMERS_DISABLE_TORCH_CHECK="1"),
+            patch("torch.fx.config.do_not_emit_stack_traces", True, create=True),  # The graph keeps none.
+        ):
             yield
     except (ZooError, OSError):
         raise
@@ -99,7 +104,7 @@ def as_onnx(tracer: Tracer, trace: Trace, opset: int | None) -> onnx_ir.Model:
     if not (output_names := list(tracer.run(tracer.sizes))):
         raise ValueError("it returns no tensors")
     output_names = [RESULT_OF * (name in tracer.inputs) + name for name in output_names]
-    with keeping_epsilons():
+    with keeping_epsilons(), skipping_other_operators():
         program: Any = torch.onnx.export(
             trace.program,
             input_names=list(tracer.inputs),

@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from pathlib import Path
 
 import nets
@@ -9,7 +10,8 @@ import torch
 from support import ROOT, factory
 
 import zoo
-from zoo.converters.onnx import files
+from zoo.converters.onnx import export, files
+from zoo.models.onnx.graph import read_outline
 from zoo.pipeline.convert import graphs
 
 RESNET = [factory("resnet"), "--input-shape", "3,16,16"]
@@ -22,6 +24,17 @@ def run(path, **inputs):
 def scale_weight(graph, name, factor=1.01):
     tensor = next(tensor for tensor in graph.graph.initializer if tensor.name == name)
     tensor.CopyFrom(onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor) * np.float32(factor), name))
+
+
+def test_skipping_rules_changes_no_byte_and_an_outline_lacks_only_the_values(cli, monkeypatch):
+    assert cli("convert", RESNET[0], "a.onnx", *RESNET[1:]).status == 0
+    monkeypatch.setattr(export, "skipping_other_operators", nullcontext)
+    assert cli("convert", RESNET[0], "b.onnx", *RESNET[1:]).status == 0
+    graph = onnx.load("b.onnx")
+    assert onnx.load("a.onnx") == graph and "BatchNormalization" not in {node.op_type for node in graph.graph.node}
+    for tensor in graph.graph.initializer:
+        tensor.ClearField("raw_data")
+    assert read_outline(Path("b.onnx")) == graph
 
 
 def test_stock_onnx_runtime_runs_it_at_any_batch_and_the_bytes_repeat(cli):

@@ -12,8 +12,7 @@ from zoo.checkpoints.arrays import from_array
 from zoo.checkpoints.encodings.onnx_graph import original_name
 from zoo.checkpoints.reading import open_source
 from zoo.errors import BadInput
-from zoo.models.onnx.graph import read_graph
-from zoo.models.paging import return_free_memory
+from zoo.models.onnx.graph import read_outline
 from zoo.validate.backends.onnx.structure import HALVES, nodes_of, used_names
 from zoo.validate.core.findings import Gap
 from zoo.validate.core.stored import Weight, declares_compensation, decoded, made_from
@@ -32,10 +31,8 @@ class Initializers(NamedTuple):
 
 
 def weights_of(path: Path, counterparts: Callable[[Iterable[str]], dict[str, str]]) -> Initializers:
-    model = read_graph(path)
+    model = read_outline(path)
     read, biases, numbers = list(used_names(model)), list(_biases(model)), list(_narrow_numbers(model))
-    del model  # It is as large as the weights.
-    return_free_memory()
     try:
         with open_source(path) as file:
             names = {name: name if name in file else original_name(name) for name in read}

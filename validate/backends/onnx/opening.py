@@ -7,7 +7,7 @@ from pathlib import Path
 from zoo.errors import BadInput
 from zoo.flags import given
 from zoo.models import sources
-from zoo.models.onnx.graph import read_graph
+from zoo.models.onnx.graph import read_graph, read_outline
 from zoo.models.onnx.model import GraphModel
 from zoo.options import ONNX_EXECUTOR
 from zoo.validate.backends.onnx import noise
@@ -55,7 +55,7 @@ def _provider_of(request: Request) -> Provider:
 
 
 def _with_nodes(path: Path, provider: Provider) -> GraphRuntime:
-    if not (drawing := [node.name or node.op_type for node in noise.random_nodes(read_graph(path))]):
+    if not (drawing := [node.name or node.op_type for node in noise.random_nodes(read_outline(path))]):
         return GraphRuntime(path, provider)
     provider.session(None, path)  # The file itself has to load.
     runtime = GraphRuntime(path, provider, noise.with_shared_noise(read_graph(path)))

@@ -18,7 +18,7 @@ import torch
 from zoo.checkpoints.checkpoint import listing
 from zoo.errors import BadInput, ZooError, blaming
 from zoo.models.batch import Batch
-from zoo.models.onnx.graph import read_graph
+from zoo.models.onnx.graph import read_graph, read_outline
 from zoo.models.paging import return_free_memory
 from zoo.validate.backends.onnx import locating
 from zoo.validate.backends.onnx.providers import Provider
@@ -53,7 +53,7 @@ class OnnxRuntime(Runtime):
         super().__init__()
         self.path, self.provider, self.changed, self.is_unrounded = path, provider, changed, is_unrounded
         self.device, self.precision = provider.device, provider.precision
-        self._narrow = None if is_unrounded else narrow_arithmetic(self.model())
+        self._narrow = None if is_unrounded else narrow_arithmetic(changed or read_outline(path))
         self.stored_type = HALVES.get(self._narrow or "")
         self.session = self._session()
         return_free_memory()
@@ -105,7 +105,10 @@ class OnnxRuntime(Runtime):
         if self._fed is not None:
             self._fed.append(feed)
             return list(self.session.run(None, feed))
-        return list((self._in_true_float16 or self.session).run(None, feed))
+        options = onnxruntime.RunOptions()
+        if self.provider.is_cpu:  # The reference runs next, and needs the room.
+            options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+        return list((self._in_true_float16 or self.session).run(None, feed, options))
 
     @cached_property
     def _in_true_float16(self) -> Any:

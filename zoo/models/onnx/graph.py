@@ -15,8 +15,10 @@ import onnx_ir
 from onnx_ir import AttributeType, Node, Value
 from onnx_ir.passes import common as passes
 
+from zoo.checkpoints.formats.onnx import outline
 from zoo.checkpoints.io.paths import beside, inside
-from zoo.errors import blaming
+from zoo.checkpoints.io.regions import FileRegion
+from zoo.errors import BadInput, blaming
 
 _HEAVY, _LARGE = 256 << 20, 512 << 10  # bytes of all constants, and of one, from which they wait in a file
 
@@ -24,17 +26,29 @@ _HEAVY, _LARGE = 256 << 20, 512 << 10  # bytes of all constants, and of one, fro
 def read_graph(path: Path) -> onnx.ModelProto:
     """Without its side files."""
     with blaming(f"{path} is not a valid ONNX file"):
-        model = onnx.load(path, format="protobuf", load_external_data=False)
-        named = (*model.graph.input, *model.graph.output, *model.graph.initializer)
-        texts = (text for node in _every_node(model) for text in (node.op_type, node.name, *node.input, *node.output))
-        if any(isinstance(text, bytes) for text in (*texts, *(item.name for item in named))):
-            raise ValueError("a name in it is no UTF-8")  # protobuf lets that through.
-        return model
+        return _with_valid_names(onnx.load(path, format="protobuf", load_external_data=False))
+
+
+def read_outline(path: Path) -> onnx.ModelProto:
+    """For questions about its nodes and types. Reading the weights would take twice their size in memory."""
+    with blaming(f"{path} is not a valid ONNX file"), open(path, "rb") as file:
+        try:
+            return _with_valid_names(outline(FileRegion(file)))
+        except BadInput as error:
+            raise ValueError(str(error)) from error
+
+
+def _with_valid_names(model: onnx.ModelProto) -> onnx.ModelProto:
+    named = (*model.graph.input, *model.graph.output, *model.graph.initializer)
+    texts = (text for node in _every_node(model) for text in (node.op_type, node.name, *node.input, *node.output))
+    if any(isinstance(text, bytes) for text in (*texts, *(item.name for item in named))):
+        raise ValueError("a name in it is no UTF-8")  # protobuf lets that through.
+    return model
 
 
 def side_files_of(path: Path) -> list[str]:
     """Their names, each of which stays inside the graph's folder."""
-    tensors = onnx.external_data_helper._get_all_tensors(read_graph(path))
+    tensors = onnx.external_data_helper._get_all_tensors(read_outline(path))
     names = {entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"}
     return sorted(name for name in names if inside(path.parent, name, "side file"))
 
