@@ -58,6 +58,17 @@ def test_the_reference_is_that_of_a_whole_float64_copy(name, dtype, all_is_large
             assert (found.gradients[key] - gradient).abs().max() <= 2e-7 * gradient.abs().max(), key
 
 
+def test_products_that_share_a_buffer_are_those_of_float64_copies():
+    first, second, given = torch.randn(3, 6, 6, generator=torch.Generator().manual_seed(0))
+
+    def products(a, b, x):
+        return [nn.functional.linear(x, a), x @ b, a @ b, torch.addmm(a, x, b), x @ a.T, torch.mm(a, a)]
+
+    with torch.no_grad(), on_demand.OnDemand([first, second], torch.float64).active():
+        found = products(first, second, given.double())
+    torch.testing.assert_close(found, products(first.double(), second.double(), given.double()), rtol=0, atol=1e-14)
+
+
 def test_no_cast_inside_the_model_rounds_the_reference():
     """In float32, the angle of a far position would be off by 1e-4."""
     module = repos.module("llama", attn_implementation="eager")

@@ -77,6 +77,7 @@ class Recorder:
         self.made: list[Decision] = []
         self.ties: Ties | None = None
         self.samples: dict[str, Sample] = {}  # of what each module returned when it was first called
+        self.takes_samples = True  # Small as they are, they keep the heap from reusing the gaps between them.
 
     def decide(self, name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         for kink in kinks(name, args, kwargs):

@@ -18,7 +18,7 @@ from zoo.validate.core.runtime import Runtime, Setup, Tensors
 
 Outputs = Callable[[Batch], Tensors]
 _DECISIONS = (torch.bool, torch.int32, torch.int64)  # The scores behind them have a ratio, and they have none.
-_MOST_VALUES = 1 << 22  # of an output that are widened at a time
+_MOST_VALUES = 1 << 17  # of an output that are widened at a time, so that they stay in the cache
 
 
 class Misfit(Exception):
@@ -76,5 +76,5 @@ def _signal_and_noise(name: str, value: torch.Tensor, exact: torch.Tensor, piece
     if (masked := metrics.masks_in(exact)) is not None:
         value, exact = value[~masked], exact[~masked]
     blocks = zip(value.flatten().split(_MOST_VALUES), exact.flatten().split(_MOST_VALUES), strict=True)
-    widened = ((found.double(), wanted.double()) for found, wanted in blocks)
-    return torch.tensor([[b.square().sum(), (a - b).square().sum()] for a, b in widened], dtype=torch.float64).sum(0)
+    widened = ((wanted.double(), found.double() - wanted.double()) for found, wanted in blocks)
+    return torch.stack([torch.stack([part.dot(part) for part in pair]) for pair in widened]).sum(0)

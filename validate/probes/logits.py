@@ -18,6 +18,7 @@ from zoo.validate.measure.trial import Trial
 from zoo.validate.probes import running
 
 _MOST_POINTS = 100  # of a plot by position
+_AT_ONCE = 8  # positions, each with a value for every token of the vocabulary
 
 
 class Seen(NamedTuple):
@@ -46,7 +47,8 @@ def _by_position(trial: Trial, seen: Seen) -> list[tuple[int, float]]:
     kept = torch.ones(exact.shape[:2], dtype=torch.long) if batch.kept is None else batch.kept.long()
     places = batch.inputs.get("position_ids", positions_in(kept))
     largest = exact.norm(math.inf, dim=-1)[kept != 0].max()  # Unlike abs, this makes no copy of all the logits.
-    errors = ((seen.logits - exact).abs_().amax(-1) / largest).nan_to_num(math.inf)
+    pairs = zip(seen.logits.split(_AT_ONCE, 1), exact.split(_AT_ONCE, 1), strict=True)
+    errors = (torch.cat([(own - wanted).abs_().amax(-1) for own, wanted in pairs], 1) / largest).nan_to_num(math.inf)
     worst: dict[int, float] = {}
     for place, error in zip(places[kept != 0].tolist(), errors[kept != 0].tolist(), strict=True):
         worst[place] = max(error, worst.get(place, 0.0))
@@ -89,6 +91,7 @@ def _unpadded(route: Decision, seen: Seen) -> Decision:
 def _on(trial: Trial, seen: Seen) -> Trial:
     name, case = next(iter(trial.reference.outputs)), trial.case
     routes = [_unpadded(one, seen) for one in seen.routes]
-    given = _Given(trial.runtime, Observation({name: seen.logits}, decisions=[routes]), seen.is_one_pass)
+    observed = Observation({name: seen.logits}, decisions=[routes] if routes else [])
+    given = _Given(trial.runtime, observed, seen.is_one_pass)
     case = replace(case, plan=replace(case.plan, outputs=(name,)))
     return replace(trial, case=case, runtime=given, setup=replace(trial.setup, batch=seen.batch))

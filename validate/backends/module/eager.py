@@ -166,7 +166,7 @@ class EagerRuntime(Runtime):
 
         def follow(shard: Setup, made: list[Decision]) -> Watch:
             replayer = Replayer(made, flip_limit)
-            replayer.ties = ties
+            replayer.ties, replayer.takes_samples = ties, bool(decisions)  # Only a watched run has any to compare.
             seen = self._run(replace(shard, optimizer=None), (), replayer).observation
             return Watch(replace(seen, flips=replayer.flips, open_ties=replayer.open_ties, decisions=[]))
 

@@ -122,7 +122,8 @@ def tracking_scope(modules: Mapping[str, nn.Module], recorder: Recorder) -> Iter
         return enter
 
     def leave(_: nn.Module, args: Any, result: Any) -> None:
-        if recorder.scope not in recorder.samples and (output := _sample_of(result)) is not None:
+        is_wanted = recorder.takes_samples and recorder.scope not in recorder.samples
+        if is_wanted and (output := _sample_of(result)) is not None:
             recorder.samples[recorder.scope] = output
         recorder.scope = outer.pop()
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ SLICE = 1 << 22  # values of a table or a matrix that are widened at a time
 _ABOUT_THE_TENSOR = {"size", "dim", "numel", "stride", "is_contiguous", "is_floating_point", "is_complex", "data_ptr"}
 _ABOUT_THE_TENSOR |= {"storage_offset", "__len__", "__hash__", "register_hook", "requires_grad_"}
 _VIEWS = {"t", "transpose", "permute", "__getitem__", "select", "narrow", "detach"}
+_PRODUCTS = {"linear", "addmm", "matmul", "mm"}  # Without gradients, nothing of their operands outlives the call.
 _TENSOR_ATTRIBUTES = ("data", "T", "mT", "H", "mH", "real")
 _IN_PLACE = re.compile(r"\w*[^_]_|__(setitem|iadd|isub|imul|idiv|itruediv|ipow|set)__")
 
@@ -59,6 +61,8 @@ class OnDemand(TorchFunctionMode):
                 return view
             if (result := self._in_slices(name, args, kwargs)) is not None:
                 return result
+            if name in _PRODUCTS and not torch.is_grad_enabled():
+                args = self._with_one_in_the_buffer(args)
             args, kwargs = tree_map_only(self._is_narrow, self._widened, (args, kwargs))
         return func(*args, **kwargs)
 
@@ -69,6 +73,17 @@ class OnDemand(TorchFunctionMode):
         wide: torch.Tensor = _Widen.apply(weight, self.wide)
         self.sources[wide] = weight.detach(), wide._version
         return wide
+
+    def _with_one_in_the_buffer(self, args: Any) -> Any:
+        """Fresh memory for each matrix costs page faults, and leaves the heap full of gaps."""
+        for at, held in enumerate(args):
+            if self._is_narrow(held) and held.numel() <= SLICE and held.is_contiguous():
+                return (*args[:at], self._buffer[: held.numel()].view(held.shape).copy_(held), *args[at + 1 :])
+        return args
+
+    @cached_property
+    def _buffer(self) -> torch.Tensor:
+        return torch.empty(SLICE, dtype=self.wide, device="cpu")
 
     def _in_slices(self, name: str, args: Any, kwargs: Mapping[str, Any]) -> torch.Tensor | None:
         if len(args) < 2 or not self._is_narrow(args[1]) or self._is_narrow(args[0]):
