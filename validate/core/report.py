@@ -11,6 +11,7 @@ PASSED, FAILED, INCONCLUSIVE = "passed", "failed", "inconclusive"
 NOT_OBSERVED, NOT_APPLICABLE = GAPS = "not observed", "not applicable"
 FLOAT_COPY = "float32 "  # before the names of a float copy's rows
 WHOLE_MODEL = "(model)"
+_OUTERMOST = "the outermost module"
 NODES = {"fp32": "nodes", **{kind: f"{kind} nodes" for kind in ("tf32", "fp16", "bf16", "int8")}}  # rows, by arithmetic
 
 
@@ -153,7 +154,7 @@ class Report:
             text += f": {first.tensor} {measured if first.unit else f'is off by {value}, beyond the limit of {limit}'}."
             text += f" {first.reason[0].upper()}{first.reason[1:]}." if first.reason else ""
         if self.culprit:
-            text += f" It starts in {self.culprit}."
+            text += f" It starts in {_OUTERMOST if self.culprit == WHOLE_MODEL else self.culprit}."
         if self.repeatable is not None:
             text += f" A second run gives {'the same' if self.repeatable else 'other'} values."
         return text
