@@ -85,7 +85,7 @@ def in_float32(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.float()
     if tensor not in pages.wide:
         pages.wide[tensor] = paged(tensor.float())
-        page_out(tensor)  # The copy is read in its place.
+    page_out(tensor)  # The copy is read in its place, and a run since may have brought it back.
     return torch.as_tensor(pages.wide[tensor])
 
 
