@@ -1,7 +1,9 @@
 """peft writes each adapter, and its unmerged model says what the merge must compute."""
 
+import json
 import os
 import re
+from pathlib import Path
 
 import onnxruntime
 import peft
@@ -149,8 +151,18 @@ def test_a_graph_gets_the_update_and_the_adapters_tokenizer():
     assert len(transformers.AutoTokenizer.from_pretrained("out")) == read_json("out/config.json")["vocab_size"] == 323
 
 
-def test_an_adapter_alone_is_asked_for_its_base(cli):
+def test_an_adapter_is_merged_into_the_base_that_it_names(cli):
+    model = tuned()
+    done = cli("convert", "adapter", "out/")
+    assert done.status == 0 and "repo" in done.out + done.err
+    torch.testing.assert_close(loaded()(IDS).logits, model(IDS).logits)
+
+
+@pytest.mark.parametrize("named", [None, "/elsewhere/repo"])
+def test_an_adapter_alone_is_asked_for_its_base(cli, named):
     tuned()
+    config = Path("adapter/adapter_config.json")
+    config.write_text(json.dumps(read_json(config) | {"base_model_name_or_path": named}))
     for arguments in (["out/"], ["out.gguf"], ["out.onnx"], ["out/", "--model", "hf:repo"]):
         done = cli("convert", "adapter", *arguments)
         assert done.status == 2 and "--base MODEL" in done.err

@@ -8,7 +8,7 @@ from typing import Any
 from zoo.errors import BadInput
 from zoo.models import registry, sources
 
-_FILES = ("candidate", "checkpoint", "base", "inputs", "expect")
+_FILES = ("candidate", "checkpoint", "base", "inputs", "expect", "run")
 
 
 def check_names(model: str, keywords: Mapping[str, Any]) -> None:

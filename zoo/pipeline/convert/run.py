@@ -22,6 +22,7 @@ from zoo.pipeline.convert.result import Conversion
 from zoo.pipeline.convert.targets import TARGETS, Target
 from zoo.pipeline.names import check_files
 from zoo.pipeline.read_files import read_files
+from zoo.pipeline.validate import adapters
 from zoo.validate.core.report import NOT_OBSERVED
 
 if TYPE_CHECKING:
@@ -37,6 +38,8 @@ def convert_checkpoint(source: "Source | nn.Module", dest: Source, asked: Conver
     path = Path(dest).expanduser()
     result = Conversion(table.output_format(dest, asked.to))
     check_files(source, asked.checkpoint, asked.base, asked.inputs)
+    if named := _base_it_names(source, result.format, asked):
+        asked = replace(asked, base=named)
     base, is_a_merge = asked.base, bool(asked.base) and _is_an_adapter(asked.checkpoint or source)
     if base and not is_a_merge and not (asked.quantize or asked.dtype):
         raise BadInput("--base is for a SOURCE that is a LoRA adapter, or a fine-tune that is to be rounded.")
@@ -52,6 +55,7 @@ def convert_checkpoint(source: "Source | nn.Module", dest: Source, asked: Conver
             if origin.module is not None:
                 asked = replace(asked, inputs=in_float32(asked.inputs))
             result.mapping, result.notes = origin.mapping, origin.notes
+            result.notes += [f"the base is {named}, as the adapter's config says"] if named else []
             result.skipped, result.warnings = origin.weights.skipped, origin.weights.warnings
             result.source_bytes = sum(tensor.stored_bytes for tensor in set(origin.weights.values()))
             origin.base = base
@@ -102,6 +106,14 @@ def _model_and_file(source: Source, asked: ConvertOptions, needs_model: bool) ->
     if (model and asked.model) or (asked.checkpoint and not model):
         raise BadInput("give a file with --model MODEL, or a model with --checkpoint FILE, not two of one kind.")
     return (model, asked.checkpoint) if model else (asked.model, source)
+
+
+def _base_it_names(source: "Source | nn.Module", format: str, asked: ConvertOptions) -> str | None:
+    """Only where DEST is a whole model: a file of weights may be meant to hold the adapter alone."""
+    if asked.base or asked.model or format not in (table.FOLDER, table.GGUF, table.ONNX):
+        return None
+    config = adapters.config_of(source)
+    return adapters.named_base(config) if config and _is_an_adapter(source) else None
 
 
 def _is_an_adapter(source: "Source | nn.Module") -> bool:

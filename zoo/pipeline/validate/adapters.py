@@ -32,7 +32,7 @@ def merged(config: Path, asked: ValidateOptions, held: ExitStack) -> tuple[str, 
 
     asked.refuse(("checkpoint", "random_weights"), "the model is an adapter, whose weights are its own and its base's")
     base, folder = (
-        asked.base or _named_base(config),
+        asked.base or named_base(config),
         Path(held.enter_context(tempfile.TemporaryDirectory(prefix="zoo-"))),
     )
     if not isinstance(base, str | Path) or not (sources.is_model(base) or sources.model_in(sources.existing(base))):
@@ -47,7 +47,7 @@ def merged(config: Path, asked: ValidateOptions, held: ExitStack) -> tuple[str, 
     return base, replace(asked, checkpoint=str(folder / "merged.safetensors"))
 
 
-def _named_base(config: Path) -> str:
+def named_base(config: Path) -> str:
     settings = read_config(config)
     name, revision = settings.get("base_model_name_or_path"), settings.get("revision")
     if not (name and isinstance(name, str)):
