@@ -13,7 +13,7 @@ from zoo.checkpoints.huggingface.configs import is_adapter
 from zoo.checkpoints.reading import open_source
 from zoo.errors import BadInput, from_os_error
 from zoo.flags import takes
-from zoo.models import sources
+from zoo.models import adapters, sources
 from zoo.models.onnx.finding import graph_of
 from zoo.models.sources import Source
 from zoo.options import ConvertOptions
@@ -22,7 +22,6 @@ from zoo.pipeline.convert.result import Conversion
 from zoo.pipeline.convert.targets import TARGETS, Target
 from zoo.pipeline.names import check_files
 from zoo.pipeline.read_files import read_files
-from zoo.pipeline.validate import adapters
 from zoo.validate.core.report import NOT_OBSERVED
 
 if TYPE_CHECKING:

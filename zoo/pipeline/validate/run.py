@@ -11,6 +11,7 @@ from torch import nn
 from zoo.errors import minding_the_machine
 from zoo.flags import takes
 from zoo.models import paging, sources
+from zoo.models.adapters import config_of
 from zoo.models.matching import Mismatch
 from zoo.options import FLOORS, ValidateOptions
 from zoo.pipeline.validate import adapters, bases, cases, memory, reproducing, saving, subjects, tolerances
@@ -55,7 +56,7 @@ def _validate(model: str | nn.Module, asked: ValidateOptions) -> Report:
     policy = Policy(floors=asked.floors, allowed=asked.allow, strict=asked.strict)
     with minding_the_machine(), _sparing_the_model(), torch.inference_mode(False), ExitStack() as held:
         saving.check_destination(asked)
-        if not (adapter := adapters.config_of(model)):
+        if not (adapter := config_of(model)):
             return _of_a_model(model, asked, policy)
         report = _of_a_model(*adapters.merged(adapter, asked, held), policy)
         return replace(
