@@ -19,8 +19,9 @@ _SPACINGS = {"MXFP4": MX_FP4, "NVFP4": FP4, "IQ4_NL": _IQ4, "IQ4_XS": _IQ4, "TQ1
 _SHARING = dict.fromkeys(("Q2_K", "Q3_K", "Q6_K", "NVFP4"), 16) | dict.fromkeys(("Q4_K", "Q5_K", "IQ4_XS"), 32)
 # Their scales and minima are codes up to this, relative to the whole block's.
 _LEVELS = {"Q2_K": 15, "Q3_K": 32, "Q4_K": 63, "Q5_K": 63, "Q6_K": 128, "IQ4_XS": 32}
+_OF_SCALES = {name: Spacing(0, 1 / levels) for name, levels in _LEVELS.items()}
 # llama.cpp rounds Q8_0's scale to float16 after it has chosen the codes. That moves code 127 by 0.06 of a step.
-_HALF_SCALE = Spacing(2**-10, 0)
+_OF_SCALES["Q8_0"] = Spacing(2**-10, 0)
 
 
 def block_bytes(kind: gguf.GGMLQuantizationType) -> tuple[int, int]:
@@ -36,10 +37,8 @@ def decoded(raw: Tensor, kind: gguf.GGMLQuantizationType, shape: tuple[int, ...]
     values = viewed(rows.by_rows(viewed(raw, (raw.size // size, size)), "float32", length, decode), shape)
     bits = next(int(letter) for letter in kind.name if letter.isdigit())
     grid = Grid(kind.name, bits, _SPACINGS.get(kind.name, integers(bits)), (_SHARING.get(kind.name, length),))
-    if levels := _LEVELS.get(kind.name):
-        grid = replace(grid, of_scales=replace(grid, spacing=Spacing(0, 1 / levels), block=(length,)))
-    elif kind.name == "Q8_0":
-        grid = replace(grid, of_scales=replace(grid, spacing=_HALF_SCALE))
+    if spacing := _OF_SCALES.get(kind.name):
+        grid = replace(grid, of_scales=replace(grid, spacing=spacing, block=(length,)))
     return rows.coded(values, grid, raw)
 
 

@@ -15,8 +15,8 @@ QUANTIZATION, ADAPTER = "quantization_config", "adapter_config"
 Config = dict[str, Any]
 # Files of one library, and the method that they stand for where they name none.
 QUANTIZER_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
-_ADAPTER_FILE = "adapter_config.json"
-FILES = ("config.json", *QUANTIZER_FILES, _ADAPTER_FILE)
+ADAPTER_FILE = "adapter_config.json"
+FILES = ("config.json", *QUANTIZER_FILES, ADAPTER_FILE)
 # Their layers hold [inputs, outputs], and quantizers that swap in their own linear layer turn that round.
 _CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
 
@@ -56,7 +56,7 @@ def attach(checkpoint: Checkpoint, folder: Path) -> None:
             checkpoint.metadata[QUANTIZATION] = json.dumps(public_config(config))
         else:
             used = []
-    file = in_any_case(folder, _ADAPTER_FILE)
+    file = in_any_case(folder, ADAPTER_FILE)
     is_its_file = is_adapter(checkpoint) or any(
         path.name.lower().startswith("adapter_model") for path in checkpoint.paths[:1]
     )

@@ -13,6 +13,7 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -22,6 +23,7 @@ import zoo
 from zoo.cli import main
 from zoo.tasks.media.base import SAMPLES
 from zoo.validate.policy import estimates, limits
+from zoo.validate.policy.allowances import ALLOWANCES
 from zoo.validate.reports import meanings
 
 ROOT = Path(__file__).parents[2]
@@ -153,3 +155,34 @@ def test_each_row_of_a_report_has_its_sentence():
     checks = {name for row in limits.LIMITS for name in row.checks} | {*limits.FLOORS, *estimates.CHECKS}
     assert all(map(meanings.meaning_of, checks)) and meanings.MEANINGS.keys() <= checks
     assert "".join(f"| `{name}` | {text} |\n" for name, text in meanings.MEANINGS.items()) in PAGES["report.md"]
+
+
+def table_of_the_policy():
+    def number(value):
+        return re.sub(r"e-0", "e-", f"{value:.0e}" if 0 < value < 0.1 else f"{value:g}")
+
+    def ranges(row):
+        pairs = list(zip(row.least, row.most or row.least, strict=True))[:3]
+        cells = [" to ".join(map(number, dict.fromkeys(pair))) for pair in pairs]
+        return cells[0] if len(set(cells)) == 1 else "; ".join(cells)
+
+    def bound(one):
+        most = "the cap" if one.most is None else number(one.most)
+        times = f"{one.times:g} times that" + f", up to {most}" * (most != "inf")
+        return one.bound or (times if one.times < np.inf else f"Up to {most}")
+
+    def scope(one):
+        checks = "end to end" if len(one.scope) > 8 else ", ".join(one.scope)
+        return checks + f", in {', '.join(one.arithmetics)}" * (
+            len(one.arithmetics) < 4 or "fp32" not in one.arithmetics
+        )
+
+    rows = [(", ".join(row.checks), "Limit", ranges(row), "") for row in limits.LIMITS]
+    rows += [(name, "Floor", "; ".join(f"{one:g}" for one in row.defaults), "") for name, row in limits.FLOORS.items()]
+    rows += [(scope(one), f"`{one.name}`", bound(one), one.shown_by) for one in ALLOWANCES]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def test_the_docs_have_the_policys_table():
+    table = table_of_the_policy()
+    assert f"|---|\n{table}\n\n" in PAGES["validation.md"], f"It should be:\n{table}"

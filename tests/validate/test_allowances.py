@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import re
 from functools import partial
 from types import SimpleNamespace
 from unittest import mock
@@ -16,7 +15,7 @@ import torch
 from graphs import noise, written
 from onnxruntime import quantization
 from safetensors.torch import save_file
-from support import ROOT, exported
+from support import exported
 from torch import nn
 
 import zoo
@@ -24,7 +23,6 @@ from zoo.validate.backends import module as module_backend
 from zoo.validate.backends import table
 from zoo.validate.backends.onnx import unrounding
 from zoo.validate.backends.onnx.kernels import Kernels
-from zoo.validate.policy import limits
 from zoo.validate.policy.allowances import ALLOWANCES
 
 X = nets.noise(8, 12)
@@ -458,34 +456,3 @@ def test_it_lets_the_honest_through_and_no_gross_fault(allowance):
     if allowance.evidence or allowance.name in ("accepted", "near ties", "the task's figures"):
         assert allowance.name in {name for row in honest.checks for name in row.allowances}
     assert not CASES[allowance.name](True).passed
-
-
-def table_of_the_policy():
-    def number(value):
-        return re.sub(r"e-0", "e-", f"{value:.0e}" if 0 < value < 0.1 else f"{value:g}")
-
-    def ranges(row):
-        pairs = list(zip(row.least, row.most or row.least, strict=True))[:3]
-        cells = [" to ".join(map(number, dict.fromkeys(pair))) for pair in pairs]
-        return cells[0] if len(set(cells)) == 1 else "; ".join(cells)
-
-    def bound(one):
-        most = "the cap" if one.most is None else number(one.most)
-        times = f"{one.times:g} times that" + f", up to {most}" * (most != "inf")
-        return one.bound or (times if one.times < np.inf else f"Up to {most}")
-
-    def scope(one):
-        checks = "end to end" if len(one.scope) > 8 else ", ".join(one.scope)
-        return checks + f", in {', '.join(one.arithmetics)}" * (
-            len(one.arithmetics) < 4 or "fp32" not in one.arithmetics
-        )
-
-    rows = [(", ".join(row.checks), "Limit", ranges(row), "") for row in limits.LIMITS]
-    rows += [(name, "Floor", "; ".join(f"{one:g}" for one in row.defaults), "") for name, row in limits.FLOORS.items()]
-    rows += [(scope(one), f"`{one.name}`", bound(one), one.shown_by) for one in ALLOWANCES]
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
-
-
-def test_the_docs_have_the_policys_table():
-    table = table_of_the_policy()
-    assert f"|---|\n{table}\n\n" in (ROOT / "docs" / "validation.md").read_text(), f"It should be:\n{table}"

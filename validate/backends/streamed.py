@@ -27,9 +27,9 @@ from zoo.validate.core.stored import Weight, declares_compensation
 from zoo.validate.core.subject import Subject
 from zoo.validate.settings import config, tokenizer
 from zoo.validate.weights.assignment import Match, measure
+from zoo.validate.weights.rounding import SLICE_ROWS
 
 _VALUES_AT_ONCE = 1 << 22
-_BLOCK = 256  # A slice has a multiple of this many rows, so that it cuts no block of scales.
 _NO_ROOM = "the weights in float32 would not fit in this machine's memory or TMPDIR"
 
 
@@ -103,6 +103,6 @@ def _slices(name: str, stored: Tensor, exact: torch.Tensor) -> Iterator[tuple[sl
     if exact.ndim != 2 or exact.numel() <= _VALUES_AT_ONCE:
         yield slice(None), matched(tensor, exact)
         return
-    read, step = row_reader(tensor), _BLOCK * max(_VALUES_AT_ONCE // _BLOCK // exact.shape[1], 1)
+    read, step = row_reader(tensor), SLICE_ROWS * max(_VALUES_AT_ONCE // SLICE_ROWS // exact.shape[1], 1)
     for rows in (slice(start, start + step) for start in range(0, len(exact), step)):
         yield rows, matched(arrays.from_array(read(len(exact[rows]))), exact[rows])

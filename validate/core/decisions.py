@@ -77,7 +77,7 @@ class Recorder:
         self.made: list[Decision] = []
         self.ties: Ties | None = None
         self.samples: dict[str, Sample] = {}  # of what each module returned when it was first called
-        self.takes_samples = True  # Small as they are, they keep the heap from reusing the gaps between them.
+        self.takes_samples = True
 
     def decide(self, name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         for kink in kinks(name, args, kwargs):
@@ -99,6 +99,7 @@ class Replayer(Recorder):
     def __init__(self, recorded: Iterable[Decision], flip_limit: float, only_ties: bool = False) -> None:
         super().__init__()
         self.flip_limit, self.only_ties = flip_limit, only_ties
+        self.takes_samples = False  # unless asked: they would keep the heap from reusing the gaps between them
         self.flips: dict[str, float] = {}  # by module: the distance of its farthest flip from a tie
         self.open_ties: list[str] = []  # modules with near ties that could not be replayed
         self.kinks_met: set[float] = set()

@@ -8,7 +8,7 @@ import torch
 
 EPSILON = torch.finfo(torch.float32).eps
 Errors = dict[str, float]  # by tensor
-_BLOCK = 1 << 17  # A block's float64 copies stay in the cache.
+BLOCK = 1 << 17  # A block's float64 copies stay in the cache.
 _SMALLEST_SCALE = 1e-30  # float32 underflows not far below this
 
 _LEAST_MASK, _MASK_GAP = 1e3, 100
@@ -58,8 +58,8 @@ def error(
         return 0.0
     values, wanted = value.detach().reshape(-1), reference.detach().reshape(-1)
     squares, peaks = [], []
-    for start in range(0, len(wanted), _BLOCK):
-        part = slice(start, start + _BLOCK)
+    for start in range(0, len(wanted), BLOCK):
+        part = slice(start, start + BLOCK)
         exact = wanted[part].double()
         difference = values[part].to(torch.float64, copy=True).sub_(exact).abs_()
         if allowance is not None:
@@ -119,7 +119,7 @@ def part_errors(value: torch.Tensor, reference: torch.Tensor, smallest: float) -
     """
     masked, axes = masks_in(reference), sorted({0, 1, reference.ndim - 1})
     sums = {axis: torch.zeros(3, reference.shape[axis], dtype=torch.float64) for axis in axes}
-    rows = max(_BLOCK * 8 // max(reference[:1].numel(), 1), 1)
+    rows = max(BLOCK * 8 // max(reference[:1].numel(), 1), 1)
     for part in (slice(start, start + rows) for start in range(0, len(reference), rows)):
         exact = reference[part].double()
         terms = torch.stack([(value[part] - exact).square_(), exact.square(), exact != 0])

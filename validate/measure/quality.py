@@ -18,7 +18,6 @@ from zoo.validate.core.runtime import Runtime, Setup, Tensors
 
 Outputs = Callable[[Batch], Tensors]
 _DECISIONS = (torch.bool, torch.int32, torch.int64)  # The scores behind them have a ratio, and they have none.
-_MOST_VALUES = 1 << 17  # of an output that are widened at a time, so that they stay in the cache
 
 
 class Misfit(Exception):
@@ -75,6 +74,6 @@ def _signal_and_noise(name: str, value: torch.Tensor, exact: torch.Tensor, piece
         value, exact = (side[kept.squeeze(-1).expand(exact.shape[:-1])] for side in (value, exact))
     if (masked := metrics.masks_in(exact)) is not None:
         value, exact = value[~masked], exact[~masked]
-    blocks = zip(value.flatten().split(_MOST_VALUES), exact.flatten().split(_MOST_VALUES), strict=True)
-    widened = ((wanted.double(), found.double() - wanted.double()) for found, wanted in blocks)
-    return torch.stack([torch.stack([part.dot(part) for part in pair]) for pair in widened]).sum(0)
+    blocks = zip(value.flatten().split(metrics.BLOCK), exact.flatten().split(metrics.BLOCK), strict=True)
+    widened = ((found.double(), wanted.double()) for found, wanted in blocks)
+    return torch.tensor([[b.dot(b), (noise := a - b).dot(noise)] for a, b in widened], dtype=torch.float64).sum(0)

@@ -22,7 +22,7 @@ from zoo.validate.policy.allowances import (
     ROW_STEPS,
 )
 
-SLICE_ROWS = 256  # A slice of a large table has a multiple of this many.
+SLICE_ROWS = 256  # A slice of a large table has a multiple of this many, so that it cuts no block of scales.
 _RUN = 32
 _WORTH_A_WORD = 1e-4
 

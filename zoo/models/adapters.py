@@ -3,12 +3,11 @@
 from pathlib import Path
 
 from zoo.checkpoints.huggingface import model_files
+from zoo.checkpoints.huggingface.configs import ADAPTER_FILE
 from zoo.checkpoints.huggingface.model_config import read_config
 from zoo.checkpoints.io.paths import in_any_case
 from zoo.errors import BadInput
 from zoo.models import sources
-
-_CONFIG = "adapter_config.json"
 
 
 def config_of(model: object) -> Path | None:
@@ -16,7 +15,7 @@ def config_of(model: object) -> Path | None:
     if not isinstance(model, str | Path) or not (path := Path(model).expanduser()).exists():
         return None
     is_whole = path.is_dir() and any(model_files.is_stock_weights(one.name) for one in path.iterdir())
-    found = in_any_case(path if path.is_dir() else path.parent, _CONFIG)
+    found = in_any_case(path if path.is_dir() else path.parent, ADAPTER_FILE)
     return found if found.is_file() and not is_whole and (path.is_dir() or "adapter" in path.name.lower()) else None
 
 

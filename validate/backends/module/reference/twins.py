@@ -149,7 +149,6 @@ class Twins:
         fed = {id(old): new.clone() if new.requires_grad else new for old, new in zip(call.inputs, inputs, strict=True)}
         args, kwargs = tree_map_only(torch.Tensor, lambda tensor: fed[id(tensor)], call.arguments)
         torch.set_rng_state(call.random_state)
-        replayer.takes_samples = False
         with (
             torch.set_grad_enabled(training and call.is_tracked),
             tracking_scope(dict(layer.named_modules(prefix=call.layer)), replayer),
