@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -32,8 +33,8 @@ _SETTING_VALUES = 16  # Up to this many numbers in a node are a shape, an axis o
 
 def read(region: FileRegion, key: str | None) -> Checkpoint:
     fields = [(number, body) for number, _, body in _fields(region)]
-    main = next((body for number, body in fields if number == _MODEL_GRAPH), None)
-    if main is None:
+    main = [body for number, body in fields if number == _MODEL_GRAPH]  # Protobuf merges a field that comes twice.
+    if not main:
         raise BadInput(f"it starts like an ONNX model and has no graph: {CUT_SHORT}")
     walk = _Walk()
     try:
@@ -77,10 +78,10 @@ class _Walk:
         self.found, self.skipped = Graph(), list[str]()
         self.side_files: dict[Path, BinaryIO] = {}
 
-    def graph(self, region: FileRegion, place: str, outer: dict[str, str], depth: int) -> None:
+    def graph(self, parts: list[FileRegion], place: str, outer: dict[str, str], depth: int) -> None:
         limits.check_nesting(depth)
         scope, own, nodes = dict(outer), set(), []
-        for number, _, body in _fields(region):
+        for number, _, body in chain.from_iterable(map(_fields, parts)):
             if number == _GRAPH_SPARSE_INITIALIZER:
                 raise BadInput("it has sparse initializers, which zoo does not read")
             if number == _GRAPH_NODE:
@@ -106,7 +107,7 @@ class _Walk:
                     if number == _ATTRIBUTE_SPARSE:
                         raise BadInput("it has sparse constants, which zoo does not read")
                     if number != _ATTRIBUTE_TENSOR:
-                        self.graph(value, f"{place}{label}/{attribute.name}/", scope, depth + 1)
+                        self.graph([value], f"{place}{label}/{attribute.name}/", scope, depth + 1)
                     elif node.op_type == "Constant":
                         self.constant(str(node.output[0]), *self.tensor(value)[1:], place, scope)
                     elif node.op_type != "ConstantOfShape":

@@ -91,6 +91,15 @@ def test_onnx_constants_in_nested_subgraphs(arrays):
     assert assert_reads(lambda path: path.write_bytes(data), {f"w{at}": array for at, array in enumerate(arrays)}) == []
 
 
+@given(STATES, st.integers(0, 20))
+def test_an_onnx_graph_that_was_written_in_two_parts(state, cut):
+    tensors = [numpy_helper.from_array(array, name) for name, array in state.items()]
+    parts = (helper.make_model(helper.make_graph([], "graph", [], [], own)) for own in (tensors[:cut], tensors[cut:]))
+    data = b"".join(part.SerializeToString() for part in parts)
+    stock = {one.name: numpy_helper.to_array(one) for one in onnx.load_from_string(data).graph.initializer}
+    assert len(stock) == len(state) and assert_reads(lambda path: path.write_bytes(data), stock) == []
+
+
 class Recurrent(torch.nn.Module):
     def __init__(self):
         super().__init__()
