@@ -10,6 +10,7 @@ from pathlib import Path
 from zoo.checkpoints import replacing
 from zoo.checkpoints.checkpoint import listing
 from zoo.checkpoints.huggingface import model_files
+from zoo.checkpoints.huggingface.configs import ADAPTER_FILE
 from zoo.checkpoints.io import atomic
 from zoo.checkpoints.io.paths import in_any_case
 from zoo.errors import BadInput, warn
@@ -103,11 +104,7 @@ def _of_the_model(dest: Path, files: list[str], modules: list[str]) -> set[str]:
 
 
 def _would_be_loaded(name: str) -> bool:
-    return (
-        model_files.is_loaded_as_weights(name)
-        or model_files.is_companion(name)
-        or name.lower() == "adapter_config.json"
-    )
+    return model_files.is_loaded_as_weights(name) or model_files.is_companion(name) or name.lower() == ADAPTER_FILE
 
 
 def _carry_over(dest: Path, staged: Path) -> list[str]:

@@ -31,7 +31,6 @@ from zoo.tasks.media.base import Axes
 OPSETS = range(13, 29)
 _EXPORT_BATCH = 2  # A size of 1 would be baked in.
 _WRAPPED = "model"
-_NO_BATCH = "the first axis is no batch that can vary"
 
 
 @dataclass
@@ -64,20 +63,29 @@ def export(
     wanted = {name: required.get(name, {}) | (axes or {}).get(name, {}) for name in batch.tensors}
     has_more = any(named.keys() - required.get(name, {}).keys() for name, named in wanted.items())
     fixed = batch if batch.kind == "inputs" else batch.rows(slice(1))  # One sample at a time serves any batch.
-    failures: list[ZooError] = []
-    notes: dict[str, str] = {}
-    for has_batch in [True] * bool(batch.size) + [False] * may_be_fixed:
-        outputs = Outputs(derive, () if has_batch or fixed is batch else counted)
-        for tried in [wanted, required][1 - has_more :]:
+
+    def with_most_axes(given: Batch, outputs: Outputs, has_batch: bool) -> Export:
+        notes = []
+        if has_more:
             try:
-                made = _export(module, batch if has_batch else fixed, opset, tried, outputs, wrappers, has_batch)
+                return _export(module, given, opset, wanted, outputs, wrappers, has_batch)
             except (BadInput, CheckFailed) as error:
-                failures.append(error)
-                notes["more axes were tried, and stay fixed" if tried is not required else _NO_BATCH] = str(error)
-                continue
-            said = [f"{what}: {why}" for what, why in notes.items() if what == _NO_BATCH or tried is required]
-            return replace(made, notes=[*said, *made.notes], fixed_batch=None if has_batch else fixed)
-    raise failures[-1] if failures else BadInput("an ONNX export needs inputs whose first dimension is the batch")
+                notes.append(f"more axes were tried, and stay fixed: {error}")
+        made = _export(module, given, opset, required, outputs, wrappers, has_batch)
+        return replace(made, notes=[*notes, *made.notes])
+
+    notes = []
+    if batch.size:
+        try:
+            return with_most_axes(batch, Outputs(derive, ()), has_batch=True)
+        except (BadInput, CheckFailed) as error:
+            if not may_be_fixed:
+                raise
+            notes.append(f"the first axis is no batch that can vary: {error}")
+    elif not may_be_fixed:
+        raise BadInput("an ONNX export needs inputs whose first dimension is the batch")
+    made = with_most_axes(fixed, Outputs(derive, () if fixed is batch else counted), has_batch=False)
+    return replace(made, notes=[*notes, *made.notes], fixed_batch=fixed)
 
 
 @contextmanager

@@ -16,7 +16,7 @@ def check(trial: Trial) -> Iterator[Finding]:
     stage, found = trial.stage, trial.layers
     unjudged = sorted({name or WHOLE_MODEL for name in found.unjudged})
     yield Gap.of("layers", unjudged, "the candidate's take other arguments, or give other results")
-    held = {name.rsplit(".", depth)[0] for name in trial.setup.weights for depth in range(1, name.count(".") + 1)}
+    held = set(metrics.modules_above(trial.setup.weights))
     lacking = (
         [] if trial.why_no_layers else trial.runtime.lacks([one for one in trial.layers_with_weights if one in held])
     )

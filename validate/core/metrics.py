@@ -1,7 +1,7 @@
 """How far one tensor is from another."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 
 import torch
@@ -176,6 +176,12 @@ def same_bits(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
 
 def module_of(tensor_name: str) -> str:
     return tensor_name.rpartition(".")[0]
+
+
+def modules_above(names: Iterable[str]) -> list[str]:
+    """All that hold one of these tensors or layers, apart from the outermost."""
+    above = (name.rsplit(".", depth)[0] for name in names for depth in range(1, name.count(".") + 1))
+    return list(dict.fromkeys(above))
 
 
 def largest_by_module(tensors: Mapping[str, torch.Tensor]) -> dict[str, float]:

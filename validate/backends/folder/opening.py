@@ -12,6 +12,7 @@ from typing import Any
 from zoo.checkpoints.checkpoint import Checkpoint, listing
 from zoo.checkpoints.encodings.table import gathered
 from zoo.checkpoints.huggingface import model_files
+from zoo.checkpoints.huggingface.configs import ADAPTER_FILE
 from zoo.checkpoints.huggingface.model_config import float_types
 from zoo.checkpoints.reading import open_path
 from zoo.errors import BadInput
@@ -113,8 +114,8 @@ def _weights_in(folder: Path) -> Checkpoint:
     with _nobody_can_load():
         if not (names := model_files.main_weights([path.name for path in folder.iterdir()])):
             raise BadInput(f"it has no {model_files.WEIGHTS} or pytorch_model.bin, nor an index of their shards")
-        if (folder / "adapter_config.json").exists():  # peft imports modules that this file names.
-            raise BadInput("it would put the adapter of adapter_config.json on top of the weights. Merge or remove it")
+        if (folder / ADAPTER_FILE).exists():  # peft imports modules that this file names.
+            raise BadInput(f"it would put the adapter of {ADAPTER_FILE} on top of the weights. Merge or remove it")
         return open_path(folder / min(names))
 
 

@@ -60,7 +60,7 @@ def approve_model(
     judge = Judge(source, replace(asked, device="cpu"), result, base, options)
     reference, task, samples = judge.reference.standard, judge.task, None
     reference.float_types |= set(stored_types or ())
-    fits = _fits(source)
+    fits = _fits(memory.weights_in(judge.reference))
     with judge.opened(path, None if fits else open_streamed) as candidate:
         _unround_constants(reference, source.record)
         try:
@@ -116,8 +116,7 @@ def _unround_constants(reference: Reference, record: ModelRecord) -> None:
             reference.weights[name] = made if torch.allclose(own.float(), made.float(), _BFLOAT16_STEP, 1e-7) else own
 
 
-def _fits(source: Model) -> bool:
-    weights = sum(weight.numel() for weight in source.module.parameters())
+def _fits(weights: int) -> bool:
     size = weights * torch.float32.itemsize
     has_memory = (0 if paging.applies_to(weights) else _COPIES * size) + _WORKING_BYTES <= memory.available()
     return has_memory and size <= shutil.disk_usage(tempfile.gettempdir()).free

@@ -49,9 +49,7 @@ def layers_of(module: nn.Module, name: str = "") -> list[str]:
 
 def blocks_of(module: nn.Module) -> list[str]:
     """The modules between the layers and the whole model."""
-    layers = layers_of(module)
-    above = (layer.rsplit(".", depth)[0] for layer in layers for depth in range(1, layer.count(".") + 1))
-    return list(dict.fromkeys(above))
+    return metrics.modules_above(layers_of(module))
 
 
 class Twins:
