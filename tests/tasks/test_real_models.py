@@ -3,6 +3,8 @@ import pytest
 from support import check, unchecked
 
 import zoo
+from zoo.models.records import HubFile
+from zoo.models.registry import REGISTRY
 
 pytestmark = [pytest.mark.hub, pytest.mark.slow]
 MINILM = "hf:sentence-transformers/all-MiniLM-L6-v2"
@@ -23,6 +25,12 @@ MINILM = "hf:sentence-transformers/all-MiniLM-L6-v2"
 def test_no_option_is_needed(model, task):
     report = zoo.validate_model(model, device="cpu")
     assert report.passed and report.task == task and check(report, "training.gradients").compared, report.summary
+
+
+@pytest.mark.parametrize("model", [name for name, record in REGISTRY.items() if isinstance(record.weights, HubFile)])
+def test_the_shipped_record_is_for_the_default_batch(model):
+    report = zoo.validate_model(model, device="cpu", checks="inference", probe="none")
+    assert report.passed and report.tolerances == "recorded", report.tolerances_detail
 
 
 @pytest.mark.parametrize("name", ["model.onnx", "model_quantized.onnx"])
