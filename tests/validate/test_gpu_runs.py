@@ -164,6 +164,18 @@ def test_where_the_arithmetic_alone_is_past_the_ceiling_the_layers_decide(precis
 
 
 @pytest.mark.gpu
+def test_outputs_that_underflow_fail_and_the_precision_is_named():
+    module = nets.seeded(lambda: nn.Sequential(nn.Linear(8, 8, bias=False), nn.Linear(8, 4, bias=False)))
+    judge = partial(zoo.validate_model, module, input_shape=(8,), device="gpu", precision="fp16", checks="inference")
+    port = copy.deepcopy(module)
+    port[1].register_forward_hook(lambda _, inputs, output: output * 1.2)
+    assert not (faulty := judge(candidate=port)).passed and "on the CPU" not in faulty.summary
+    for weight in module.parameters():
+        weight.data *= 1e-5
+    assert not (lost := judge()).passed and "In fp16, the model's own code is about as far off" in lost.summary
+
+
+@pytest.mark.gpu
 @pytest.mark.hub
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", ["tf32", "fp16", "bf16"])
@@ -177,6 +189,9 @@ def test_every_model_passes_in_lower_precision_and_shows_a_fault(name, precision
         options["input_shape"] = (3, 64, 64)
     judge = partial(zoo.validate_model, name, device="gpu", precision=precision, **options)
     judge = partial(judge, batch_size=2) if name in SMALLEST_IMAGE else judge
+    if precision == "fp16" and name == "mobilenet_v2":  # With random weights its logits are 2e-9, which is 0 in fp16.
+        assert "is off by 1.0e+00" in (summary := judge().summary) and "as far off on the CPU" in summary
+        return
     assert (report := judge()).passed, report.summary
     if precision != "bf16":
         weighted = [at for at in layers_of(port) if any(w.ndim > 1 for w in port.get_submodule(at).parameters())]

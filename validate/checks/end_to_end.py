@@ -38,8 +38,16 @@ def _measured(trial: Trial, kind: str, errors: Errors, on_the_cpu: tuple[float, 
         evidence[Evidence.UNSEEN_TIES] = 1.0
         places = listing([name or WHOLE_MODEL for name in dict.fromkeys(ties)])
         yield Note(f"the candidate shows no decisions in {places}, so its gradients may differ up to the ceiling")
-    yield trial.measured(kind, errors, covers=covers, evidence=evidence, on_the_cpu=on_the_cpu)
+    hint = _as_on_the_cpu(trial, kind, errors) if on_the_cpu else None
+    yield trial.measured(kind, errors, covers=covers, evidence=evidence, on_the_cpu=on_the_cpu, hint=hint)
     yield from filter(None, [plain])
+
+
+def _as_on_the_cpu(trial: Trial, kind: str, errors: Errors) -> str | None:
+    """So that nobody blames the device for a model that its precision can't hold."""
+    baseline, least = trial.baseline_errors[kind], trial.bounds(kind).least
+    is_as_far = all(error <= max(2 * baseline.get(name, 0.0), least) for name, error in errors.items())
+    return f"in {trial.runtime.arithmetic}, the model's own code is about as far off on the CPU" if is_as_far else None
 
 
 def _outputs_left_out(trial: Trial) -> Iterator[Finding]:
