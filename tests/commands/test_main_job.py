@@ -37,6 +37,18 @@ def test_static_int8_reaches_its_target_on_photographs_that_it_has_not_seen():
     assert zoo.convert_checkpoint("resnet18", "int8.onnx", quantize="int8-static").quality.snr_db >= 30
 
 
+@pytest.mark.parametrize(("largest_code", "passes"), [(127, True), pytest.param(31, False, marks=pytest.mark.slow)])
+def test_torchs_own_int8_weights_keep_their_floor_and_six_bits_do_not(largest_code, passes):
+    state = zoo.load_model("resnet18").state_dict()
+    for name, weight in state.items():
+        if weight.ndim > 1:
+            scales = weight.flatten(1).abs().amax(1).clamp(min=1e-30) / largest_code
+            state[name] = torch.quantize_per_channel(weight, scales, torch.zeros(len(scales)).long(), 0, torch.qint8)
+    torch.save(state, "int8.pt")
+    report = zoo.validate_model("resnet18", candidate="int8.pt", checks="inference", device="cpu")
+    assert ("top-1 agreement" not in [row.name for row in report.failed_checks]) == report.passed == passes
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("executor", ["channels-last", "export", "recompute", "data-parallel"])
 def test_executors(executor):

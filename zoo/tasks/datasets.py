@@ -15,7 +15,9 @@ from zoo.models import sources
 from zoo.models.batch import Batch
 from zoo.options import BatchOptions
 from zoo.tasks.base import BATCH_SIZE, Samples, Task
+from zoo.tasks.classify import Classify
 from zoo.tasks.given import given_batch, label_of
+from zoo.tasks.media.images import Images
 
 _CALIBRATION_BATCHES, _TEST_BATCHES = 16, 4
 _MOST_FILES = 2**21
@@ -71,6 +73,16 @@ def calibration_and_test(task: Task, options: BatchOptions, calibrates: bool) ->
         return calibration, test
     task.medium.check_size(count := _TEST_BATCHES * task.batch_size)
     return calibration, Samples(pieces_of(task.noise(count, options.seed)), f"{count} samples of noise")
+
+
+def with_spare_photographs(task: Task, test: Samples) -> Samples:
+    """For a quantized classifier that was not calibrated. On five photographs, its top-1 agreement is mostly chance."""
+    if task.name not in (None, Classify.name) or test.pieces[0].kind != Images.shipped_kind:
+        return test
+    crops, description = task.shipped("calibration")
+    starts = range(0, len(crops), task.batch_size)
+    pieces = [task.batch_of(crops[at : at + task.batch_size], Images.shipped_kind) for at in starts]
+    return Samples([*test.pieces, *pieces], f"{test.description} and {description}")
 
 
 def pieces_of(batch: Batch) -> list[Batch]:

@@ -16,7 +16,7 @@ from zoo.options.convert import OF_A_BATCH
 from zoo.pipeline.convert.photographs import with_shipped_photographs
 from zoo.pipeline.convert.result import Conversion
 from zoo.tasks.base import Samples, Task
-from zoo.tasks.datasets import calibration_and_test
+from zoo.tasks.datasets import calibration_and_test, with_spare_photographs
 from zoo.tasks.media.text import Text
 
 _LOUDER = 10
@@ -39,6 +39,8 @@ def kind_of(asked: ConvertOptions) -> str | None:
 
 def samples_for(task: Task, asked: ConvertOptions, calibrates: bool) -> tuple[Samples | None, Samples]:
     calibration, test = calibration_and_test(task, asked.batch_options, calibrates)
+    if asked.quantize and not calibrates:
+        return None, with_spare_photographs(task, test)
     return with_shipped_photographs(task, calibration) if calibration and asked.data else calibration, test
 
 

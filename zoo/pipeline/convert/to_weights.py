@@ -66,11 +66,11 @@ def _approve(origin: Origin, asked: ConvertOptions, result: Conversion, staged: 
     result.checks.append(READ_BACK)
     if asked.quantize and origin.model:
         from zoo.pipeline.convert.judging import Judge
-        from zoo.tasks.datasets import calibration_and_test
+        from zoo.tasks.datasets import calibration_and_test, with_spare_photographs
 
         judge = Judge(origin.model(), asked, result, origin.base)
         task = judge.task
-        test = calibration_and_test(task, asked.batch_options, calibrates=False)[1]
+        test = with_spare_photographs(task, calibration_and_test(task, asked.batch_options, calibrates=False)[1])
         batch = task.default_batch(task.batch_size, asked.seed) if task.generates else None
         return judge.approve(staged, [batch or test.pieces[0]], "int8", test)
     result.was_not_run()

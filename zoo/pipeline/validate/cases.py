@@ -17,7 +17,7 @@ from zoo.models.stored import stands_for_float32
 from zoo.options import ABOUT_TRAINING, FLOORS, ONNX_EXECUTOR, BatchOptions, ValidateOptions
 from zoo.pipeline.validate.subjects import ready_for
 from zoo.tasks.base import Task
-from zoo.tasks.datasets import calibration_and_test, make_batch
+from zoo.tasks.datasets import calibration_and_test, make_batch, with_spare_photographs
 from zoo.tasks.generate import WINDOW
 from zoo.tasks.given import with_its_labels
 from zoo.tasks.table import task_of
@@ -38,10 +38,12 @@ def case_of(reference: Subject, candidate: Subject, asked: ValidateOptions, held
     task, samples = task_for(reference, asked), None
     if reference.model.record.library == "onnx":
         asked.refuse(("save_run", "exact"), "the model is an ONNX graph")
-    if not rounding_of(candidate, reference.standard):
+    if not (rounding := rounding_of(candidate, reference.standard)):
         asked.refuse(FLOORS, "it is for a quantized or half-precision candidate")
     elif asked.inputs is None and not (asked.batch_size or asked.expect):
         samples = calibration_and_test(task, asked.batch_options, calibrates=False)[1]
+        if rounding.startswith("int") and not candidate.declares_compensation:  # That takes calibration.
+            samples = with_spare_photographs(task, samples)
     batch = batch_for(task, asked, asked.executor != ONNX_EXECUTOR and not candidate.runtime.why_not("training"))
     if samples and batch.kind == "noise" and not task.generates:
         batch = _labelled(samples.pieces[0], asked)
