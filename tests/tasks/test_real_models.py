@@ -41,10 +41,12 @@ def test_someone_elses_minilm(name):
 
 
 def test_someone_elses_whisper():
-    report = zoo.validate_model(
-        "whisper_tiny", candidate=huggingface_hub.snapshot_download("Xenova/whisper-tiny"), device="cpu"
-    )
-    assert report.passed and check(report, "inference.cached decoding").compared, report.summary
+    """Its graphs are right. Its generation config is older than the model's, and changes timestamps and prompts."""
+    folder = huggingface_hub.snapshot_download("Xenova/whisper-tiny")
+    report = zoo.validate_model("whisper_tiny", candidate=folder, device="cpu")
+    (failed,) = report.failed_checks
+    assert {name.rpartition(" ")[2] for name in failed.failures} == {"max_initial_timestamp_index", "prev_sot_token_id"}
+    assert failed.name == "generation config" and check(report, "inference.cached decoding").compared
 
 
 @pytest.mark.parametrize("mode", ["int8-weights", "int8-dynamic", "int8-static"])
@@ -55,4 +57,5 @@ def test_minilm_in_int8(mode):
 
 @pytest.mark.parametrize("model", ["whisper_tiny", "t5_small", "smollm2_135m"])
 def test_graphs_for_generation(model):
-    assert "greedy loop" in zoo.convert_checkpoint(model, "out/", kv_cache=True).checks[-1]
+    checks = zoo.convert_checkpoint(model, "out/", kv_cache=True).checks
+    assert any(line.startswith("cached decoding: off by") for line in checks), checks
