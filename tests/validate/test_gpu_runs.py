@@ -163,6 +163,29 @@ def test_where_the_arithmetic_alone_is_past_the_ceiling_the_layers_decide(precis
     assert judge(candidate=port).culprit == "30"
 
 
+class Faint(nn.Module):
+    """As the queries of DETR's first decoder layer, whose values are all alike."""
+
+    def __init__(self, share):
+        super().__init__()
+        self.share, self.norm, self.main, self.faint = share, nn.LayerNorm(16), nn.Linear(16, 4), nn.Linear(16, 4)
+
+    def forward(self, x):
+        x = self.norm(x)
+        return self.main(x).float() + self.share * self.faint(x).float()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("share", [1e-6, 3e-7, 1e-7, 3e-8, 1e-8, 3e-9])
+def test_a_layers_gradient_may_be_subnormal_under_autocast(share):
+    module = nets.seeded(partial(Faint, share))
+    judge = partial(zoo.validate_model, module, input_shape=(16,), device="gpu", precision="fp16", checks="training")
+    assert (report := judge()).passed, report.summary
+    port = copy.deepcopy(module)
+    port.main.register_forward_pre_hook(lambda _, inputs: inputs[0] * 1.05 - inputs[0].detach() * 0.05)
+    assert not judge(candidate=port).passed
+
+
 @pytest.mark.gpu
 def test_outputs_that_underflow_fail_and_the_precision_is_named():
     module = nets.seeded(lambda: nn.Sequential(nn.Linear(8, 8, bias=False), nn.Linear(8, 4, bias=False)))

@@ -196,7 +196,7 @@ class Twins:
         largest = max((metrics.rms(gradient) for key, gradient in exact.items() if isinstance(key, str)), default=0.0)
         of_inputs, of_parameters = {}, {}
         for key, gradient in exact.items():
-            given = call.gradients.get(key)
+            given = self._as_computed(call.gradients.get(key))
             if given is None and not gradient.any():
                 continue
             if isinstance(key, int):
@@ -218,11 +218,17 @@ class Twins:
                 of_parameters[key] = error
         return of_inputs, of_parameters
 
+    def _as_computed(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        """Autocast widens a float16 gradient to the type of its tensor, and it may have been subnormal."""
+        if self.arithmetic != "fp16" or gradient is None or gradient.dtype != torch.float32 or gradient.is_sparse:
+            return gradient
+        return half if torch.equal((half := gradient.half()).float(), gradient) else gradient
+
     def _input_error(
         self, call: Call, at: int, exact: torch.Tensor, incoming: Mapping[str, torch.Tensor], replayer: Replayer
     ) -> float:
         """Exactly on a kink, either side's slope is right, and so is one between. The reference follows it."""
-        value, fed = call.gradients.get(at), call.inputs[at]
+        value, fed = self._as_computed(call.gradients.get(at)), call.inputs[at]
         error = _error_where_finite(value, exact)
         kinks = replayer.kinks_met | ({0.0} if replayer.pooled else set())  # After a ReLU, a window may be all zeros.
         if not kinks or error < _CLEAN or not math.isfinite(error) or value is None:
@@ -289,8 +295,8 @@ def _error_where_finite(
     value: torch.Tensor | None, exact: torch.Tensor, floor: float = 0.0, allowance: torch.Tensor | None = None
 ) -> float:
     """A mask's -inf, or a NaN from an earlier layer, is not this layer's fault."""
-    if allowance is None and value is not None and value.dtype == torch.float16:
-        allowance = _FINEST_HALF
+    if value is not None and value.dtype == torch.float16:
+        allowance = _FINEST_HALF if allowance is None else allowance + _FINEST_HALF
     error = metrics.error(value, exact, floor, allowance)
     if math.isfinite(error) or value is None or value.shape != exact.shape:
         return error
