@@ -266,6 +266,12 @@ ALLOWANCES = [
         "plus each partial sum at which a term repeats",
     ),
     Allowance(
+        "subnormal values",
+        ("layers", "layer gradients"),
+        "The values are float16's, also where autocast has widened them",
+        bound="6e-8, its step near zero",
+    ),
+    Allowance(
         "rounded weight",
         ("update",),
         "The update is read from the weight",
