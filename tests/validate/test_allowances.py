@@ -381,7 +381,7 @@ def bias_under_a_mean(faulty):
 
 @case("subnormal values")
 def faint_branch(faulty):
-    module = Net(lambda self, x: self.net(x).float() + 1e-7 * self.faint(self.norm(x)).float())
+    module = Net(lambda self, x: self.net(x).float() + 1e-9 * self.faint(self.norm(x)).float())
     module.norm, module.faint = torch.nn.LayerNorm(12), nets.seeded(lambda: torch.nn.Linear(12, 4))
     port = copy.deepcopy(module)
     port.faint.register_forward_pre_hook(lambda _, x: x[0] + faulty * (x[0] - x[0].detach()))

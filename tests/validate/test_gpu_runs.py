@@ -176,7 +176,7 @@ class Faint(nn.Module):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("share", [1e-6, 3e-7, 1e-7, 3e-8, 1e-8, 3e-9])
+@pytest.mark.parametrize("share", [1e-9, 1e-10, 1e-11])
 def test_a_layers_gradient_may_be_subnormal_under_autocast(share):
     module = nets.seeded(partial(Faint, share))
     judge = partial(zoo.validate_model, module, input_shape=(16,), device="gpu", precision="fp16", checks="training")

@@ -220,9 +220,9 @@ class Twins:
 
     def _as_computed(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
         """Autocast widens a float16 gradient to the type of its tensor, and it may have been subnormal."""
-        if self.arithmetic != "fp16" or gradient is None or gradient.dtype != torch.float32 or gradient.is_sparse:
+        if self.arithmetic != "fp16" or gradient is None or not gradient.is_floating_point() or gradient.is_sparse:
             return gradient
-        return half if torch.equal((half := gradient.half()).float(), gradient) else gradient
+        return half if torch.equal((half := gradient.half()).to(gradient), gradient) else gradient
 
     def _input_error(
         self, call: Call, at: int, exact: torch.Tensor, incoming: Mapping[str, torch.Tensor], replayer: Replayer
