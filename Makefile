@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 OLDEST := torch==2.11.* torchvision==0.26.*
-QUICK_TESTS := --quiet --numprocesses 2 --dist worksteal -m 'not slow'
+ON_TWO_CORES := --quiet --numprocesses 2 --dist worksteal
+QUICK_TESTS := $(ON_TWO_CORES) -m 'not slow'
 
 .PHONY: setup setup-llama demo check test test-slow test-oldest gpu-kit lint
 
@@ -36,7 +37,7 @@ test: setup
 	OMP_NUM_THREADS=1 THP_MEM_ALLOC_ENABLE=1 $(BIN)/pytest $(QUICK_TESTS)
 
 test-slow: setup
-	$(BIN)/pytest --quiet -m slow
+	OMP_NUM_THREADS=1 THP_MEM_ALLOC_ENABLE=1 $(BIN)/pytest $(ON_TWO_CORES) -m slow
 
 .venv-oldest/installed: pyproject.toml constraints.txt
 	test -x .venv-oldest/bin/pip || $(PYTHON) -m venv .venv-oldest
