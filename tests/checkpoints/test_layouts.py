@@ -117,6 +117,7 @@ def test_zero_with_any_ranks_groups_and_padding(shapes, ranks, stage):
                 zoo.open_checkpoint(folder)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="an older torch can't load the sample to change it")
 @pytest.mark.parametrize(("name", "status"), [("norm.running_mean", 0), ("experts.weight", 2)])
 def test_plain_tensors_in_which_the_ranks_differ(name, status, cli):
     Path("ranks").mkdir()
