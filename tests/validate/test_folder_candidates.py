@@ -72,6 +72,14 @@ def test_a_setting_that_differs_is_named_and_can_be_allowed(name, file, key, val
     assert summary.startswith(f"FAILED: weights {row}") and file in summary and key in summary, summary
 
 
+def test_a_generation_setting_that_only_a_logits_processor_reads():
+    repos.saved("whisper", "model")
+    edit_json(f"model/{GENERATION}", max_initial_timestamp_index=50, _from_model_config=False)
+    shutil.copytree("model", "copy")
+    edit_json(f"copy/{GENERATION}", max_initial_timestamp_index=1)
+    assert failed(report := judged()) == ["weights.generation config"] and "max_initial_timestamp" in report.summary
+
+
 @pytest.mark.parametrize(
     ("name", "file", "changes"),
     [

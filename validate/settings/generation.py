@@ -8,7 +8,7 @@ from zoo.models.build import Model
 from zoo.models.texts import Texts
 from zoo.validate.core.findings import Fault, Finding, Measurement
 from zoo.validate.settings.config import by_key
-from zoo.validate.settings.reads import read_by
+from zoo.validate.settings.reads import read_in_generating
 
 _FILE = "generation_config.json"
 _NOT_FOR_THE_TEXT = ("_", "transformers_version", "use_cache", "output_", "disable_compile", "compile_config")
@@ -43,9 +43,7 @@ def _loaded(side: Texts) -> Any:
 def _settings(generation: Any, module: Any) -> dict[str, Any]:
     """As `generate` fills them in. Without a max_length it counts only the new tokens, so that has no default."""
     defaults = generation._get_default_generation_params() | {"max_length": None}
-    known = vars(type(generation)()).keys() | read_by(
-        kind for kind in type(module).__mro__ if ".generation_" in kind.__module__
-    )
+    known = vars(type(generation)()).keys() | read_in_generating(module)
     given = {name: value for name, value in generation.to_dict().items() if name in known and value is not None}
     settings = defaults | given
     with blaming(f"can't read the token ids in {_FILE}"):

@@ -10,6 +10,8 @@ from typing import Any
 # Every model leans on these. They name every setting of every model, so only what they take from a config counts.
 _SHARED = ("masking_utils", "cache_utils", "modeling_rope_utils", "modeling_layers", "generation.utils")
 _FROM_A_CONFIG = re.compile(r"""(?<!generation_)config(?:\.|[\w.()=]*, ["'])(\w+)""")
+_OF_GENERATING = ("utils", "logits_process", "stopping_criteria", "candidate_generator")
+_FROM_A_GENERATION_CONFIG = re.compile(r"""generat(?:e|ion)_config(?:\.|, ["'])(\w+)""")
 _ATTRIBUTE, _WORD = re.compile(r"""[."'](\w+)"""), re.compile(r"\w+")
 
 
@@ -25,6 +27,16 @@ def read_by_model(module: Any) -> frozenset[str]:
             found |= _names(getter, _ATTRIBUTE) or set()
     if any(_names(inspect.getmodule(kind), _ATTRIBUTE) is None for kind in own):  # Without source, all may be read.
         found |= {name for layer in layers for name in getattr(vars(layer).get("config"), "__dict__", ())}
+    return frozenset(found)
+
+
+def read_in_generating(module: Any) -> frozenset[str]:
+    """Of a generation config: by the model's own `generate`, wherever that is written, and by what it calls."""
+    kinds = type(module).__mro__
+    found = {*read_by(kind for kind in kinds if ".generation_" in kind.__module__)}
+    found |= read_by((kind for kind in kinds if not _is_shared(kind)), _FROM_A_GENERATION_CONFIG)
+    for name in filter(sys.modules.__contains__, (f"transformers.generation.{name}" for name in _OF_GENERATING)):
+        found |= _names(sys.modules[name], _FROM_A_GENERATION_CONFIG) or set()
     return frozenset(found)
 
 
