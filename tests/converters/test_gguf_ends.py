@@ -56,7 +56,6 @@ def test_validation_judges_each_role(role, number, words):
     file = gguf.GGUFReader("a.gguf", "r+")
     file.fields[f"tokenizer.ggml.{role}_token_id"].parts[-1][0] = number
     file.data.flush()
-    found = check(
-        zoo.validate_model("./repo", candidate="a.gguf", checks="inference", device="cpu"), "weights.tokenizer"
-    )
+    report = zoo.validate_model("./repo", candidate="a.gguf", checks="inference", device="cpu", allow="llama.cpp")
+    found = check(report, "weights.tokenizer")
     assert found.status == "passed" if words is None else words in found.reason

@@ -117,6 +117,14 @@ def test_a_module_that_computes_something_else_than_its_config_is_refused(dest, 
 
 
 @pytest.mark.filterwarnings("ignore::zoo.ZooWarning")
+def test_rounded_frequencies_pass_where_llama_cpp_is_missing(monkeypatch):
+    monkeypatch.setattr("zoo.validate.backends.gguf.opening.why_no_llama_cpp", lambda: "it is not installed")
+    save_repo(LLAMA, **SHORT)
+    model = transformers.AutoModelForCausalLM.from_pretrained("repo").bfloat16().float()
+    assert "llama.cpp" in [gap["what"] for gap in zoo.convert_checkpoint(model, "a.gguf").unchecked]
+
+
+@pytest.mark.filterwarnings("ignore::zoo.ZooWarning")
 @pytest.mark.parametrize("has_a_batch", [True, False])
 def test_a_model_that_zoo_can_not_run_still_gets_a_folder_whose_weights_are_judged(has_a_batch, monkeypatch):
     config = transformers.PatchTSTConfig(d_model=8, ffn_dim=8, num_hidden_layers=1, num_attention_heads=1)

@@ -42,6 +42,8 @@ def of_checkpoint(reference: Subject, checkpoint: Checkpoint, request: Request) 
         return replace(port, is_port=False).with_findings(*found)
     weights = in_stored_types(fitted.weights, checkpoint) if model.record.library == "hf" else fitted.weights
     start, stored = starting_weights(model.module), stored_of(weights, reference)
+    standard = reference.standard  # It may have made buffers anew that no file holds.
+    start |= {name: standard.weights[name] for name in start.keys() & standard.weights.keys() - set(standard.saved)}
     start |= {
         one.name: one.values.to(widened(start[one.name].new_empty(0)).dtype) for one in stored if one.name in start
     }

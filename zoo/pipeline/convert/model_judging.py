@@ -61,8 +61,8 @@ def approve_model(
     reference, task, samples = judge.reference.standard, judge.task, None
     reference.float_types |= set(stored_types or ())
     fits = _fits(memory.weights_in(judge.reference))
+    _unround_constants(reference, source.record)  # A candidate that runs in the model's own code starts from these.
     with judge.opened(path, None if fits else open_streamed) as candidate:
-        _unround_constants(reference, source.record)
         try:
             with blaming("can't make a batch"):
                 batch = make_batch(task, replace(options, batch_size=_BATCH_SIZE))
