@@ -120,9 +120,11 @@ class Task:
         kind = "data"
         if samples is None:
             (samples, description), kind = self.shipped("test"), self.medium.shipped_kind
+        return Samples(self.batches_of(samples, kind), description) if samples else None
+
+    def batches_of(self, samples: Sequence[Any], kind: str) -> list[Batch]:
         starts = range(0, len(samples), self.batch_size)
-        pieces = [self.batch_of(samples[at : at + self.batch_size], kind) for at in starts]
-        return Samples(pieces, description) if pieces else None
+        return [self.batch_of(samples[at : at + self.batch_size], kind) for at in starts]
 
     def completed(self, batch: Batch) -> Batch:
         """With the other inputs that some of transformers' models can't do without."""

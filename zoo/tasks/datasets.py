@@ -80,8 +80,7 @@ def with_spare_photographs(task: Task, test: Samples) -> Samples:
     if task.name not in (None, Classify.name) or test.pieces[0].kind != Images.shipped_kind:
         return test
     crops, description = task.shipped("calibration")
-    starts = range(0, len(crops), task.batch_size)
-    pieces = [task.batch_of(crops[at : at + task.batch_size], Images.shipped_kind) for at in starts]
+    pieces = task.batches_of(crops, Images.shipped_kind)
     return Samples([*test.pieces, *pieces], f"{test.description} and {description}")
 
 
